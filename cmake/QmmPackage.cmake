@@ -1,0 +1,1 @@
+# What `cmake --install` adds for `find_package(qmm)`.

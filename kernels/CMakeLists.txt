@@ -1,0 +1,8 @@
+add_subdirectory(formats)
+add_subdirectory(reference)
+add_subdirectory(plugin)
+add_subdirectory(checkpoint)
+add_subdirectory(cpu)
+add_subdirectory(gpu)
+add_subdirectory(cuda)
+add_subdirectory(hip)

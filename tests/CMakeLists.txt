@@ -1,0 +1,12 @@
+find_package(GTest CONFIG REQUIRED)
+
+add_subdirectory(formats)
+add_subdirectory(plugin)
+add_subdirectory(conformance)
+add_subdirectory(checkpoint)
+add_subdirectory(cpu)
+add_subdirectory(cuda)
+add_subdirectory(hip)
+add_subdirectory(server)
+add_subdirectory(client)
+add_subdirectory(contract)
