@@ -1,0 +1,83 @@
+#include "client/flags/connection_flags.h"
+
+#include <cerrno>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+#include <string>
+
+#include "absl/flags/flag.h"
+#include "absl/flags/reflection.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "kernels/plugin/status_macros.h"
+
+ABSL_FLAG(std::string, server, "",
+          "HOST:PORT, unix:PATH, or replicas as IP:PORT,IP:PORT or a DNS name; by default "
+          "$QMM_SERVER, or else 127.0.0.1:50051");
+ABSL_FLAG(bool, tls, false, "Connect with TLS; the other --tls_ flags imply it");
+ABSL_FLAG(std::string, tls_ca, "", "A PEM file of the authorities to trust, not the system's");
+ABSL_FLAG(std::string, tls_cert, "", "A PEM file of this client's certificate, for mutual TLS");
+ABSL_FLAG(std::string, tls_key, "", "A PEM file of that certificate's private key");
+ABSL_FLAG(std::string, tls_server_name, "",
+          "The name in the server's certificate, if it is not the host in --server");
+ABSL_FLAG(std::string, token_file, "", "A file that holds a bearer token; by default $QMM_TOKEN");
+
+namespace qmm {
+namespace {
+
+constexpr size_t kMaxFileBytes = 4 << 20;
+
+// The content of the file that a flag names, or nothing if the flag is not set.
+absl::StatusOr<std::string> ReadFlagFile(const absl::Flag<std::string>& flag) {
+  const std::string path = absl::GetFlag(flag);
+  if (path.empty()) return "";
+  const auto refuse = [&](const char* reason) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--", absl::GetFlagReflectionHandle(flag).Name(), "=", path, ": ", reason));
+  };
+  const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "rb"), std::fclose);
+  if (file == nullptr) return refuse(std::strerror(errno));
+  std::string text(kMaxFileBytes, '\0');
+  text.resize(std::fread(text.data(), 1, text.size(), file.get()));
+  if (std::ferror(file.get())) return refuse(std::strerror(errno));
+  if (text.size() == kMaxFileBytes) return refuse("the file is too large");
+  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);  // a byte order mark
+  if (absl::StripAsciiWhitespace(text).empty()) return refuse("the file is empty");
+  text.shrink_to_fit();
+  return text;
+}
+
+std::string Environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+}  // namespace
+
+absl::StatusOr<ClientOptions> ClientOptionsFromFlags() {
+  ClientOptions options;
+  std::string address = absl::GetFlag(FLAGS_server);
+  if (address.empty()) address = Environment("QMM_SERVER");
+  if (!address.empty()) options.address = address;
+
+  TlsOptions tls = {.server_name = absl::GetFlag(FLAGS_tls_server_name)};
+  QMM_ASSIGN_OR_RETURN(tls.root_certificates, ReadFlagFile(FLAGS_tls_ca));
+  QMM_ASSIGN_OR_RETURN(tls.certificate_chain, ReadFlagFile(FLAGS_tls_cert));
+  QMM_ASSIGN_OR_RETURN(tls.private_key, ReadFlagFile(FLAGS_tls_key));
+  if (tls.certificate_chain.empty() != tls.private_key.empty()) {
+    return absl::InvalidArgumentError("--tls_cert and --tls_key go together");
+  }
+  if (absl::GetFlag(FLAGS_tls) || !tls.root_certificates.empty() || !tls.private_key.empty() ||
+      !tls.server_name.empty()) {
+    options.tls = std::move(tls);
+  }
+
+  QMM_ASSIGN_OR_RETURN(options.token, ReadFlagFile(FLAGS_token_file));
+  if (options.token.empty()) options.token = Environment("QMM_TOKEN");
+  absl::StripAsciiWhitespace(&options.token);
+  return options;
+}
+
+}  // namespace qmm

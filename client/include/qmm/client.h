@@ -1,0 +1,149 @@
+// The C++ client of a qmm server, or of a set of replicas.
+//
+//   auto client = qmm::Client::Connect({.address = "127.0.0.1:50051"}).value();
+//   qmm::Tensor x = {qmm::DType::kBF16, {1, 4096}, qmm::Bytes::Borrow(activations)};
+//   auto y = client->ScaledGemm({.a = {x, {qmm::Format::kFp8Row}}, .b = {qmm::WeightsRef{"up"}}});
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "qmm/calls.h"
+#include "qmm/tensor.h"
+
+namespace qmm {
+namespace client {
+class Call;
+struct Session;
+}  // namespace client
+
+// How calls travel. Tensors from Client::Allocate stay where they are under all three.
+enum class Transport {
+  kAuto,    // per call; large private tensors go through shared memory if the server offers it
+  kUnary,   // an RPC for each call
+  kStream,  // tagged messages on long-lived streams
+};
+
+// Certificates and keys are PEM text.
+struct TlsOptions {
+  std::string root_certificates;  // the system's when empty
+  std::string certificate_chain;  // with private_key, for mutual TLS
+  std::string private_key;
+  std::string server_name;  // what the server's certificate must name, if not the address's host
+};
+
+struct ClientOptions {
+  // HOST:PORT, unix:PATH, a comma-separated list of IP:PORT, or any gRPC target. Calls are
+  // balanced over the addresses of a list or of a DNS name.
+  std::string address = "127.0.0.1:50051";
+  std::optional<TlsOptions> tls;
+  std::string token;  // a bearer token
+
+  Transport transport = Transport::kAuto;
+  absl::Duration timeout = absl::Seconds(60);         // of a call, retries included
+  absl::Duration upload_timeout = absl::Minutes(10);  // of PutWeights
+  int max_attempts = 8;                               // 1 turns retries off
+
+  // Keeps each upload in memory, and sends it again to a server that turns out to lack it.
+  bool restore_weights = true;
+
+  int connections = 2;  // to each server for small calls, and as many again for large ones
+  int threads = 0;      // that receive answers and run callbacks; 0 chooses by the machine
+  std::string load_balancing_policy = "round_robin";  // one of gRPC's
+  std::optional<int> device_ordinal;  // the server's GPU, if this process numbers it differently
+};
+
+// Higher priorities go first, but no waiting call is passed over for ever.
+enum class Priority : uint32_t { kLow = 1, kNormal = 2, kHigh = 3 };
+
+struct CallOptions {
+  Priority priority = Priority::kNormal;
+  std::optional<absl::Duration> timeout;  // the client's when absent
+  std::string traceparent;                // a W3C trace context; such a call is always unary
+};
+
+// An asynchronous call. Dropping the handle leaves the call running.
+class CallHandle {
+ public:
+  CallHandle() = default;
+  explicit CallHandle(std::weak_ptr<client::Call> call) : call_(std::move(call)) {}
+
+  // Ends the call with CANCELLED, unless it ends otherwise first.
+  void Cancel() const;
+
+ private:
+  std::weak_ptr<client::Call> call_;
+};
+
+// Thread-safe; share one among a process's threads.
+class Client {
+ public:
+  // Runs exactly once, on one of the client's threads and never inside the function that took it.
+  // It may start asynchronous calls. It must not wait for one, nor destroy the client.
+  template <typename Result>
+  using Callback = std::function<void(absl::StatusOr<Result>)>;
+
+  // Checks the options. Connections open on first use and reopen by themselves.
+  static absl::StatusOr<std::unique_ptr<Client>> Connect(ClientOptions options);
+
+  // Cancels unfinished calls and waits for their callbacks. Tensors stay valid.
+  ~Client();
+
+  absl::StatusOr<QuantizeResult> Quantize(QuantizeRequest request, CallOptions options = {});
+  absl::StatusOr<TensorResult> Dequantize(DequantizeRequest request, CallOptions options = {});
+  absl::StatusOr<TensorResult> ScaledGemm(ScaledGemmRequest request, CallOptions options = {});
+  absl::StatusOr<TensorsResult> MultiGemm(MultiGemmRequest request, CallOptions options = {});
+  absl::StatusOr<TensorsResult> RunOp(RunOpRequest request, CallOptions options = {});
+
+  // These return without waiting for the answer. One that needs more shared memory, or is the
+  // first to need the shape of some resident weights, waits for that round trip.
+  CallHandle QuantizeAsync(QuantizeRequest request, Callback<QuantizeResult> done,
+                           CallOptions options = {});
+  CallHandle DequantizeAsync(DequantizeRequest request, Callback<TensorResult> done,
+                             CallOptions options = {});
+  CallHandle ScaledGemmAsync(ScaledGemmRequest request, Callback<TensorResult> done,
+                             CallOptions options = {});
+  CallHandle MultiGemmAsync(MultiGemmRequest request, Callback<TensorsResult> done,
+                            CallOptions options = {});
+  CallHandle RunOpAsync(RunOpRequest request, Callback<TensorsResult> done,
+                        CallOptions options = {});
+
+  // Uploads in chunks, on a connection of its own. This and DeleteWeights go to every replica
+  // that can be reached.
+  absl::StatusOr<WeightsInfo> PutWeights(PutWeightsRequest request,
+                                         const CallOptions& options = {});
+  absl::Status DeleteWeights(std::string_view name, const CallOptions& options = {});
+  absl::StatusOr<std::vector<WeightsInfo>> ListWeights(const CallOptions& options = {});
+  absl::StatusOr<ServerInfo> GetServerInfo(const CallOptions& options = {});
+
+  // Memory from a pool, not cleared, that calls use in place. Without a placement it is shared if
+  // the server offers that, and private if not. kShared and kDevice need one server, on this host,
+  // that runs with --allow_shared_memory.
+  //
+  // The server never waits on the caller's GPU stream. Synchronize the work that writes a device
+  // tensor before a call reads it, and all work that uses one before dropping it or passing it as
+  // an output. A call's results are complete, for every stream, when it ends.
+  absl::StatusOr<Bytes> Allocate(size_t size, std::optional<Placement> placement = std::nullopt);
+  absl::StatusOr<Tensor> AllocateTensor(DType dtype, Shape shape,
+                                        std::optional<Placement> placement = std::nullopt);
+
+ private:
+  explicit Client(std::unique_ptr<client::Session> session);
+
+  std::unique_ptr<client::Session> session_;
+};
+
+// Makes glibc's malloc keep freed pages, which halves the round trip of megabyte-sized private
+// tensors. It affects the whole process, so the library leaves the choice to the program.
+void KeepFreedMemory();
+
+}  // namespace qmm
