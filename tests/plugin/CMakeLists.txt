@@ -1,0 +1,1 @@
+qmm_backend(reference TEST_ONLY SOURCES reference_backend.cc DEPS qmm_plugin_export qmm_reference)
