@@ -24,7 +24,7 @@ struct Device {
 
 namespace runtime {
 
-// Fails, saying why, unless the device is there and can run this back end's kernels.
+// UNAVAILABLE, saying why, unless the device is there and can run this back end's kernels.
 absl::StatusOr<Device> OpenDevice(int ordinal);
 // Makes it the device that the calling thread's later calls go to.
 absl::Status UseDevice(int ordinal);

@@ -1,0 +1,115 @@
+// What the shared kernels in kernels/gpu need of an architecture, here for CUDA. They are compiled
+// with subnormals on, IEEE division, and no contraction of multiplies and adds.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#include "absl/status/status.h"
+#include "kernels/cuda/launch.h"
+#include "kernels/formats/codec.h"
+
+#define QMM_DEVICE __device__ __forceinline__
+// `blocks` is how many should fit one multiprocessor; a hint.
+#define QMM_KERNEL(threads, blocks) __global__ __launch_bounds__(threads, blocks)
+#define QMM_PARAMS(Type) const __grid_constant__ Type
+#define QMM_SHARED __shared__
+#define QMM_UNROLL _Pragma("unroll")
+#define QMM_NO_UNROLL _Pragma("unroll 1")
+
+namespace qmm::gpu::device {
+
+inline constexpr int kWaveSize = 32;
+
+QMM_DEVICE int ThreadIndex() { return static_cast<int>(threadIdx.x); }
+QMM_DEVICE uint32_t BlockIndex() { return blockIdx.x; }
+QMM_DEVICE void BlockBarrier() { __syncthreads(); }
+
+// Every lane of the wave must call it.
+QMM_DEVICE uint32_t ShuffleXor(uint32_t value, int lane_mask) {
+  return __shfl_xor_sync(~0u, value, lane_mask);
+}
+
+// A kernel may start before the one ahead of it in the stream has finished. It calls this before it
+// touches any memory that other kernels write, and lets the next kernel start in turn.
+QMM_DEVICE void AwaitEarlierKernels() {
+  asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+// Global memory, at the type's own alignment.
+template <typename T>
+QMM_DEVICE T Load(const T* from) {
+  return *from;
+}
+template <typename T>
+QMM_DEVICE void Store(T* to, const T& value) {
+  *to = value;
+}
+
+// Relaxed. The first takes global or shared memory.
+QMM_DEVICE void AtomicMax(uint32_t* to, uint32_t value) { atomicMax(to, value); }
+QMM_DEVICE void AtomicAdd(uint64_t* to, uint64_t value) {
+  atomicAdd(reinterpret_cast<unsigned long long*>(to), value);
+}
+
+QMM_DEVICE float Fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+
+// The unsigned maximum of each 16-bit half.
+QMM_DEVICE uint32_t MaxHalves(uint32_t a, uint32_t b) { return __vmaxu2(a, b); }
+
+QMM_DEVICE float UnpackF16(uint16_t bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+// To nearest even, overflowing to infinity.
+QMM_DEVICE uint32_t PackF16(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+QMM_DEVICE uint32_t PackBF16(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// Four finite values, x[0] lowest. To nearest even, saturating, with the sign of zero.
+QMM_DEVICE uint32_t PackE4M3(const float* x) {
+  uint32_t codes;
+  asm("{ .reg .b16 low, high;\n"
+      "  cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+      "  cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
+      "  mov.b32 %0, {low, high}; }"
+      : "=r"(codes)
+      : "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]));
+  return codes;
+}
+
+// Eight values, likewise. Hopper has no such instruction. The code is a concave function of the
+// magnitude v, min(2v, v + 2, v/2 + 4), and scaling each line into the subnormals, whose bits are
+// integers, rounds it to nearest even.
+QMM_DEVICE uint32_t PackE2M1(const float* x) {
+  constexpr float kOne = 0x1p-149f;
+  uint32_t codes = 0;
+  QMM_UNROLL
+  for (int i = 7; i >= 0; --i) {
+    const float half = fminf(fabsf(x[i]), kE2M1Max) * 0.5f;
+    const uint32_t magnitude =
+        __vimin3_u32(ToBits(half * (4 * kOne)), ToBits(Fma(half, 2 * kOne, 2 * kOne)),
+                     ToBits(Fma(half, kOne, 4 * kOne)));
+    codes = __funnelshift_l(ToBits(x[i]), codes, 1) * 8 + magnitude;
+  }
+  return codes;
+}
+
+template <typename Params>
+absl::Status Launch(void (*kernel)(Params), NativeStream stream, uint32_t blocks, int threads,
+                    const Params& params) {
+  return cuda::Launch(reinterpret_cast<const void*>(kernel), stream,
+                      {.blocks = blocks, .threads = threads}, &params);
+}
+
+}  // namespace qmm::gpu::device

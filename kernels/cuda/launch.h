@@ -1,0 +1,35 @@
+// Kernel launches and tensor maps.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "kernels/gpu/runtime.h"
+
+namespace qmm::cuda {
+
+struct Grid {
+  uint32_t blocks;
+  int threads;
+  int cluster = 1;
+  int shared_bytes = 0;
+};
+
+// For a kernel with one parameter. It may start early, so it must call AwaitEarlierKernels.
+absl::Status Launch(const void* kernel, gpu::NativeStream stream, const Grid& grid,
+                    const void* params);
+
+struct Extent {
+  int64_t rows;
+  int64_t cols;
+};
+
+// Lets TMA move boxes of an unpadded row-major matrix. A box's row is 32, 64 or 128 bytes, and is
+// swizzled over that width in shared memory. What lies outside reads as zero and is not written.
+absl::StatusOr<CUtensorMap> MakeTensorMap(const void* data, int element_bytes, Extent matrix,
+                                          Extent box);
+
+}  // namespace qmm::cuda

@@ -1,0 +1,149 @@
+#include "kernels/gpu/batch_gemm.h"
+
+#include <utility>
+
+#include "kernels/gpu/weights.h"
+#include "kernels/plugin/status_macros.h"
+
+namespace qmm::gpu {
+namespace {
+
+// Whether the format's float32 scale applies after the sum.
+bool HasRowScale(Format format) { return format == Format::kFp8Row || HasTensorScale(format); }
+
+Activations ActivationsOf(Format format, const void* values, const void* scales) {
+  if (!HasRowScale(format)) return {.values = values, .block_scales = scales};
+  return {.values = values, .row_scales = static_cast<const float*>(scales)};
+}
+
+// Whether `a` is laid out as staging would leave it.
+bool IsReady(const GemmSegment& segment, bool widened) {
+  const Matrix& a = segment.a;
+  const auto on_device = [](Buffer buffer, int64_t bytes) {
+    return bytes == 0 || (buffer.memory == Memory::kDevice && UsableInPlace(buffer, bytes));
+  };
+  const bool right_type =
+      a.dense() ? segment.a_format() == Format::kDense && a.dtype == DType::kBF16 : !widened;
+  return right_type && a.cols % kStepK == 0 && on_device(a.values, a.value_bytes()) &&
+         on_device(a.scales, a.scale_bytes());
+}
+
+}  // namespace
+
+absl::Status BatchGemm::Run(const GemmBatch& batch) {
+  GemmCall call = static_cast<const DeviceWeights*>(batch.weights)->call();
+  call.shape.pair.activations = batch.segments.front().a_format();
+  Staged staged = {arch::WidensActivations(call.shape.pair), arch::DecodeRows(call.shape.pair), {}};
+  const std::optional<Staged> previous = std::exchange(staged_, std::nullopt);
+  const bool reuse = batch.same_activations && previous && previous->widened == staged.widened &&
+                     previous->decode_rows == staged.decode_rows;
+  if (reuse) {
+    staged = *previous;
+  } else {
+    staging_.Rewind();
+  }
+
+  for (const bool decode : {true, false}) {
+    group_.clear();
+    call.shape.m = 0;
+    for (const GemmSegment& segment : batch.segments) {
+      if ((segment.a.rows <= staged.decode_rows) != decode) continue;
+      group_.push_back(&segment);
+      call.shape.m += segment.a.rows;
+    }
+    if (group_.empty()) continue;
+    if (!reuse) {
+      QMM_ASSIGN_OR_RETURN(staged.activations[decode], Stage(call.shape, group_));
+    }
+    call.a = staged.activations[decode];
+    call.decode = decode;
+    QMM_RETURN_IF_ERROR(group_.size() == 1 ? MultiplyOne(call, *group_.front())
+                                           : MultiplyMany(call, group_));
+  }
+  staged_ = staged;
+  return absl::OkStatus();
+}
+
+void BatchGemm::Tidy() {
+  if (staging_.Tidy()) staged_.reset();
+}
+
+absl::StatusOr<Activations> BatchGemm::Stage(const GemmShape& shape, Segments segments) {
+  const Format format = shape.pair.activations;
+  const bool widened = arch::WidensActivations(shape.pair);
+  if (segments.size() == 1 && IsReady(*segments.front(), widened)) {
+    const Matrix& a = segments.front()->a;
+    Activations in_place = ActivationsOf(format, a.values.data, a.scales.data);
+    in_place.row_scale_stride = format != Format::kFp8Tensor;
+    return in_place;
+  }
+
+  const int64_t cols = RoundUp(shape.k, kStepK);
+  const int64_t row_bytes = widened ? cols * SizeOf(DType::kBF16) : CodeRowBytes(format, cols);
+  int64_t scale_row_bytes = sizeof(float);
+  if (!HasRowScale(format)) scale_row_bytes = widened ? 0 : ScaleBytes(format, 1, cols);
+  QMM_ASSIGN_OR_RETURN(char* const values, staging_.Take(shape.m * row_bytes));
+  QMM_ASSIGN_OR_RETURN(char* const scales, staging_.Take(shape.m * scale_row_bytes));
+
+  dense_tasks_.clear();
+  quantized_tasks_.clear();
+  int64_t row = 0;
+  for (const GemmSegment* segment : segments) {
+    QMM_ASSIGN_OR_RETURN(const Matrix a, workspace_.Input(segment->a));
+    (a.dense() ? dense_tasks_ : quantized_tasks_)
+        .push_back({.input = a,
+                    .output = values + row * row_bytes,
+                    .output_scales = scales + row * scale_row_bytes,
+                    .options = &segment->quantize});
+    row += a.rows;
+  }
+  const Form form = widened ? Form::kStagedValues : Form::kStagedCodes;
+  QMM_RETURN_IF_ERROR(format == Format::kDense ? rows_.Convert(form, dense_tasks_)
+                                               : rows_.Quantize(form, dense_tasks_));
+  QMM_RETURN_IF_ERROR(rows_.Dequantize(form, quantized_tasks_));
+  return ActivationsOf(format, values, scale_row_bytes > 0 ? scales : nullptr);
+}
+
+absl::Status BatchGemm::MultiplyOne(GemmCall call, const GemmSegment& segment) {
+  if (segment.bias) {
+    RowTask widen = {.output_dtype = DType::kF32};
+    QMM_ASSIGN_OR_RETURN(widen.input, workspace_.Input(*segment.bias));
+    QMM_ASSIGN_OR_RETURN(float* const bias, workspace_.scratch().Take<float>(call.shape.n));
+    widen.output = bias;
+    QMM_RETURN_IF_ERROR(rows_.Convert(Form::kValues, {&widen, 1}));
+    call.bias = bias;
+  }
+  QMM_ASSIGN_OR_RETURN(const Matrix output, workspace_.Output(segment.output));
+  call.output = output.values.data;
+  call.output_dtype = output.dtype;
+  return arch::Gemm(workspace_.stream(), device_, call);
+}
+
+// The products stay float32 until each segment's bias is added, so they are rounded once, as alone.
+absl::Status BatchGemm::MultiplyMany(GemmCall call, Segments segments) {
+  const int64_t n = call.shape.n;
+  QMM_ASSIGN_OR_RETURN(float* products, workspace_.scratch().Take<float>(call.shape.m * n));
+  call.output = products;
+  call.output_dtype = DType::kF32;
+  QMM_RETURN_IF_ERROR(arch::Gemm(workspace_.stream(), device_, call));
+
+  dense_tasks_.clear();
+  for (const GemmSegment* segment : segments) {
+    QMM_ASSIGN_OR_RETURN(const Matrix output, workspace_.Output(segment->output));
+    // A share is aligned whenever N is a multiple of a run, the only case in which that matters.
+    RowTask task = {.input = {.dtype = DType::kF32,
+                              .rows = output.rows,
+                              .cols = n,
+                              .values = {products, Memory::kDevice}},
+                    .output = output.values.data,
+                    .output_dtype = output.dtype};
+    if (segment->bias) {
+      QMM_ASSIGN_OR_RETURN(task.bias, workspace_.Input(*segment->bias));
+    }
+    dense_tasks_.push_back(task);
+    products += output.rows * n;
+  }
+  return rows_.Convert(Form::kValues, dense_tasks_);
+}
+
+}  // namespace qmm::gpu

@@ -1,0 +1,73 @@
+// From a run's values to its codes.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/formats/philox.h"
+#include "kernels/formats/scale.h"
+#include "kernels/gpu/quotient.h"
+#include "kernels/gpu/run.cuh"
+
+namespace qmm::gpu {
+
+template <Format kFormat>
+inline constexpr int kCodeBits = IsFp4(kFormat) ? 4 : 8;
+
+template <Format kFormat>
+using RunCodes = Words<RunSpan<kCodeBits<kFormat>>::kWords>;
+
+// Rounds x / scale to nearest. Needs finite values, and unless `scale` is MX's power of two,
+// QuickQuotientServes.
+template <Format kFormat>
+QMM_DEVICE RunCodes<kFormat> EncodeQuickly(RunValues x, float scale) {
+  const float reciprocal = 1.0f / scale;
+  const auto fma = [](float a, float b, float c) { return device::Fma(a, b, c); };
+  QMM_UNROLL
+  for (float& value : x.value) {
+    value = IsMx(kFormat) ? value * reciprocal : QuickQuotient(value, scale, reciprocal, fma);
+  }
+  RunCodes<kFormat> codes;
+  QMM_UNROLL
+  for (int i = 0; i < kCodeBits<kFormat> / 2; ++i) {
+    codes.word[i] = IsFp4(kFormat) ? device::PackE2M1(&x.value[8 * i % kRunLength])
+                                   : device::PackE4M3(&x.value[4 * i]);
+  }
+  return codes;
+}
+
+// Takes any values and scale, one element at a time. `seed` is null for rounding to nearest, and
+// `first_index` is the run's place in its request.
+template <Format kFormat>
+QMM_DEVICE RunCodes<kFormat> EncodeGenerally(RunValues x, float scale, const uint64_t* seed,
+                                             uint64_t first_index) {
+  constexpr int kBits = kCodeBits<kFormat>;
+  constexpr int kWords = kBits / 2;
+  RunCodes<kFormat> codes = {};
+  PhiloxWords random = {};
+  // The loop stays rolled, and shifts its arrays along: an index would send them to memory.
+  QMM_NO_UNROLL
+  for (uint64_t index = first_index; index < first_index + kRunLength; ++index) {
+    const float scaled = x.value[0] / scale;
+    uint32_t code;
+    if (seed == nullptr) {
+      code = kBits == 4 ? EncodeE2M1(scaled) : EncodeE4M3(scaled);
+    } else {
+      if (index == first_index || index % 4 == 0) random = Philox(*seed, index / 4);
+      const uint32_t even = index & 2 ? random.word[2] : random.word[0];
+      const uint32_t odd = index & 2 ? random.word[3] : random.word[1];
+      const uint32_t word = index & 1 ? odd : even;
+      code = kBits == 4 ? EncodeE2M1(scaled, word) : EncodeE4M3(scaled, word);
+    }
+    if (kBits == 8 && !IsFinite(x.value[0])) code = kE4M3Nan;
+    QMM_UNROLL
+    for (int i = 0; i + 1 < kRunLength; ++i) x.value[i] = x.value[i + 1];
+    QMM_UNROLL
+    for (int i = 0; i < kWords; ++i) {
+      const uint32_t above = i + 1 < kWords ? codes.word[(i + 1) % kWords] : code;
+      codes.word[i] = codes.word[i] >> kBits | above << (32 - kBits);
+    }
+  }
+  return codes;
+}
+
+}  // namespace qmm::gpu

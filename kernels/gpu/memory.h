@@ -1,0 +1,79 @@
+// Owners of device and pinned memory that allocate only while the load is still growing.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/formats/matrix.h"
+
+namespace qmm::gpu {
+
+inline constexpr int64_t kAllocationAlignment = 256;
+
+class Allocation {
+ public:
+  static absl::StatusOr<Allocation> Create(Memory memory, int64_t bytes);
+
+  char* data() const { return data_.get(); }
+  int64_t bytes() const { return bytes_; }
+
+ private:
+  struct Free {
+    void operator()(char* data) const;
+    Memory memory;
+  };
+
+  Allocation(Buffer buffer, int64_t bytes)
+      : data_(static_cast<char*>(buffer.data), Free{buffer.memory}), bytes_(bytes) {}
+
+  std::unique_ptr<char, Free> data_;
+  int64_t bytes_;
+};
+
+// One stream's scratch memory, handed out in order and taken back all at once.
+class Arena {
+ public:
+  explicit Arena(Memory memory) : memory_(memory) {}
+
+  template <typename T = char>
+  absl::StatusOr<T*> Take(int64_t count) {
+    const absl::StatusOr<void*> data = TakeBytes(count * sizeof(T));
+    if (!data.ok()) return data.status();
+    return static_cast<T*>(*data);
+  }
+
+  // Lets later work on the same stream reuse everything.
+  void Rewind();
+
+  // Joins the pieces that growth left, or lets go of a size too rare to keep. The stream must be
+  // idle. Returns whether the contents are gone.
+  bool Tidy();
+
+ private:
+  absl::StatusOr<void*> TakeBytes(int64_t bytes);
+
+  Memory memory_;
+  std::vector<Allocation> chunks_;
+  size_t current_ = 0;  // the chunk being handed out
+  int64_t offset_ = 0;  // within it
+  int64_t taken_ = 0;   // since Rewind
+  int64_t peak_ = 0;    // of taken_
+};
+
+// Device blocks for weights that live for one call. Thread-safe.
+class BlockPool {
+ public:
+  absl::StatusOr<Allocation> Take(int64_t bytes);
+  void Return(Allocation block);
+
+ private:
+  std::mutex mutex_;  // guards the rest
+  std::multimap<int64_t, Allocation> idle_;
+  int64_t idle_bytes_ = 0;
+};
+
+}  // namespace qmm::gpu

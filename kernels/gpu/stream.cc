@@ -1,0 +1,121 @@
+#include "kernels/gpu/stream.h"
+
+#include <utility>
+#include <vector>
+
+#include "kernels/gpu/batch_gemm.h"
+#include "kernels/gpu/row_launcher.h"
+#include "kernels/gpu/weights.h"
+#include "kernels/gpu/workspace.h"
+#include "kernels/plugin/status_macros.h"
+
+namespace qmm::gpu {
+namespace {
+
+class DeviceStream final : public Stream {
+ public:
+  DeviceStream(const Device& device, BlockPool& pool, NativeStream stream, Allocation tallies)
+      : device_(device),
+        pool_(pool),
+        tallies_(std::move(tallies)),
+        workspace_(stream),
+        rows_(workspace_, reinterpret_cast<Tally*>(tallies_.data())),
+        gemm_(device, workspace_, rows_) {}
+
+  ~DeviceStream() override {
+    runtime::Synchronize(workspace_.stream()).IgnoreError();
+    runtime::DestroyStream(workspace_.stream());
+  }
+
+  absl::Status Quantize(std::span<const QuantizeSegment> segments) override {
+    QMM_RETURN_IF_ERROR(BeginCall());
+    tasks_.clear();
+    for (const QuantizeSegment& segment : segments) {
+      QMM_ASSIGN_OR_RETURN(RowTask task, TaskOf(segment.input, segment.output));
+      task.options = &segment.options;
+      task.stats = segment.stats;
+      tasks_.push_back(task);
+    }
+    const bool fake = !segments.empty() && segments.front().output.dense();
+    QMM_RETURN_IF_ERROR(rows_.Quantize(fake ? Form::kValues : Form::kCodes, tasks_));
+    return workspace_.EndCall();
+  }
+
+  absl::Status Dequantize(const Matrix& input, const Matrix& output) override {
+    QMM_RETURN_IF_ERROR(BeginCall());
+    QMM_ASSIGN_OR_RETURN(const RowTask task, TaskOf(input, output));
+    QMM_RETURN_IF_ERROR(rows_.Dequantize(Form::kValues, {&task, 1}));
+    return workspace_.EndCall();
+  }
+
+  absl::Status Gemm(const GemmBatch& batch) override {
+    QMM_RETURN_IF_ERROR(BeginCall());
+    QMM_RETURN_IF_ERROR(gemm_.Run(batch));
+    return workspace_.EndCall();
+  }
+
+  absl::Status Copy(Buffer to, Buffer from, int64_t bytes) override {
+    QMM_RETURN_IF_ERROR(runtime::UseDevice(device_.ordinal));
+    return runtime::Copy(workspace_.stream(), to.data, from.data, bytes);
+  }
+
+  absl::Status Synchronize() override {
+    absl::Status status = runtime::Synchronize(workspace_.stream());
+    Settle();
+    return status;
+  }
+
+  absl::StatusOr<std::unique_ptr<Weights>> PackWeights(const WeightsSource& source) override {
+    QMM_RETURN_IF_ERROR(BeginCall());
+    auto weights = DeviceWeights::Pack(source, workspace_, pool_);
+    QMM_RETURN_IF_ERROR(Synchronize());
+    return weights;
+  }
+
+  void* native_handle() override { return workspace_.stream(); }
+
+ private:
+  absl::Status BeginCall() {
+    workspace_.BeginCall();
+    return runtime::UseDevice(device_.ordinal);
+  }
+
+  // What is due once the stream is idle.
+  void Settle() {
+    runtime::UseDevice(device_.ordinal).IgnoreError();
+    rows_.DeliverStats();
+    workspace_.scratch().Tidy();
+    gemm_.Tidy();
+  }
+
+  absl::StatusOr<RowTask> TaskOf(const Matrix& input, const Matrix& output) {
+    QMM_ASSIGN_OR_RETURN(const Matrix from, workspace_.Input(input));
+    QMM_ASSIGN_OR_RETURN(const Matrix to, workspace_.Output(output));
+    return RowTask{.input = from,
+                   .output = to.values.data,
+                   .output_scales = to.scales.data,
+                   .output_dtype = to.dtype};
+  }
+
+  const Device& device_;
+  BlockPool& pool_;
+  Allocation tallies_;
+  Workspace workspace_;
+  RowLauncher rows_;
+  BatchGemm gemm_;
+  std::vector<RowTask> tasks_;  // kept for its capacity
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Stream>> CreateStream(const Device& device, BlockPool& pool) {
+  constexpr int64_t kTallyBytes = kMaxSegments * sizeof(Tally);
+  QMM_ASSIGN_OR_RETURN(Allocation tallies, Allocation::Create(Memory::kDevice, kTallyBytes));
+  void* const to_clear = tallies.data();
+  QMM_ASSIGN_OR_RETURN(const NativeStream native, runtime::CreateStream());
+  auto stream = std::make_unique<DeviceStream>(device, pool, native, std::move(tallies));
+  QMM_RETURN_IF_ERROR(runtime::Zero(native, to_clear, kTallyBytes));
+  return stream;
+}
+
+}  // namespace qmm::gpu

@@ -1,0 +1,73 @@
+#include "kernels/gpu/weights.h"
+
+#include <cstring>
+#include <utility>
+#include <vector>
+
+#include "kernels/plugin/status_macros.h"
+#include "kernels/reference/host_matrix.h"
+
+namespace qmm::gpu {
+namespace {
+
+// The scales that apply after the sum: one for each column, one for all, or none.
+std::vector<float> OuterScales(const Matrix& matrix) {
+  if (IsNvFp4(matrix.format)) return {matrix.global_scale};
+  if (BlockCols(matrix.format) != kWholeAxis) return {};
+  std::vector<float> scales(ScaleRows(matrix.format, matrix.rows));
+  std::memcpy(scales.data(), matrix.scales.data, matrix.scale_bytes());
+  return scales;
+}
+
+absl::Status UploadAndPack(Matrix matrix, Workspace& workspace, void* packed) {
+  QMM_ASSIGN_OR_RETURN(matrix.values, workspace.Upload(matrix.values, matrix.value_bytes()));
+  QMM_ASSIGN_OR_RETURN(matrix.scales, workspace.Upload(matrix.scales, matrix.scale_bytes()));
+  return arch::PackWeights(workspace.stream(), matrix, packed);
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<DeviceWeights>> DeviceWeights::Pack(const WeightsSource& source,
+                                                                   Workspace& workspace,
+                                                                   BlockPool& pool) {
+  const Matrix& matrix = source.matrix;
+  std::vector<float> epilogue = OuterScales(matrix);
+  const size_t scale_count = epilogue.size();
+  epilogue.resize(RoundUp(scale_count, 4));  // aligns the bias to 16 bytes
+  const size_t bias_offset = epilogue.size();
+  for (int64_t col = 0; source.bias && col < matrix.rows; ++col) {
+    epilogue.push_back(reference::GetElement(*source.bias, 0, col));
+  }
+
+  const int64_t packed_bytes = RoundUp(
+      arch::PackedWeightsBytes(matrix.format, matrix.rows, matrix.cols), kAllocationAlignment);
+  const int64_t epilogue_bytes = epilogue.size() * sizeof(float);
+  const int64_t bytes = packed_bytes + epilogue_bytes;
+  QMM_ASSIGN_OR_RETURN(Allocation block, source.transient
+                                             ? pool.Take(bytes)
+                                             : Allocation::Create(Memory::kDevice, bytes));
+  char* packed = block.data();
+  auto* floats = reinterpret_cast<float*>(packed + packed_bytes);
+  std::unique_ptr<DeviceWeights> weights(
+      new DeviceWeights(std::move(block), source.transient ? &pool : nullptr));
+  weights->call_ = {
+      .shape = {.pair = {.weights = matrix.format}, .n = matrix.rows, .k = matrix.cols},
+      .weights = packed,
+      .column_scales = scale_count > 0 ? floats : nullptr,
+      .column_scale_stride = matrix.format == Format::kFp8Row,
+      .bias = source.bias ? floats + bias_offset : nullptr};
+
+  absl::Status status = UploadAndPack(matrix, workspace, packed);
+  if (epilogue_bytes > 0) {
+    status.Update(runtime::Copy(workspace.stream(), floats, epilogue.data(), epilogue_bytes));
+  }
+  status.Update(runtime::Synchronize(workspace.stream()));
+  if (!status.ok()) return status;
+  return weights;
+}
+
+DeviceWeights::~DeviceWeights() {
+  if (pool_ != nullptr) pool_->Return(std::move(block_));
+}
+
+}  // namespace qmm::gpu
