@@ -27,7 +27,7 @@ constexpr Signature kSignatures[] = {
 }  // namespace
 
 absl::Status WrongKindError(ByteSpan file, const std::string& expected) {
-  const std::string_view text(reinterpret_cast<const char*>(file.data()), file.size());
+  const std::string_view text = AsText(file);
   const char* found = text.empty() ? "empty" : "of an unknown kind";
   for (const Signature& signature : kSignatures) {
     if (text.starts_with(signature.prefix)) found = signature.description;

@@ -1,0 +1,121 @@
+#include "kernels/checkpoint/model_files.h"
+
+#include <algorithm>
+#include <filesystem>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "kernels/plugin/status_macros.h"
+
+namespace qmm::checkpoint {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr char kExtension[] = ".safetensors";
+constexpr char kIndexExtension[] = ".safetensors.index.json";
+
+std::vector<std::string> EndingIn(std::vector<std::string> names, const char* ending) {
+  std::erase_if(names, [&](const auto& name) { return !absl::EndsWithIgnoreCase(name, ending); });
+  return names;
+}
+
+absl::Status NoWeightsError(const std::string& folder, const std::vector<std::string>& names) {
+  constexpr std::pair<const char*, const char*> kHints[] = {
+      {".gguf", " is a GGUF file; use the model's safetensors release"},
+      {".bin", " looks like a PyTorch pickle; save the model as safetensors"},
+      {".pt", " looks like a PyTorch pickle; save the model as safetensors"},
+      {".pth", " looks like a PyTorch pickle; save the model as safetensors"},
+      {"snapshots", " holds the model folders of a Hugging Face cache; pass one of those"},
+  };
+  std::string message = folder + ": no .safetensors file is in this folder";
+  for (const auto& [ending, hint] : kHints) {
+    if (const auto found = EndingIn(names, ending); !found.empty()) {
+      return absl::NotFoundError(absl::StrCat(message, ". ", Quoted(found.front()), hint));
+    }
+  }
+  return absl::NotFoundError(message);
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<std::string>> ListFolder(const std::string& folder) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (fs::directory_iterator it(folder, error), end; !error && it != end; it.increment(error)) {
+    std::string name = it->path().filename();
+    if (!name.starts_with('.')) names.push_back(std::move(name));
+  }
+  if (error) return absl::ErrnoToStatus(error.value(), folder);
+  std::ranges::sort(names);
+  return names;
+}
+
+absl::StatusOr<ModelFiles> ModelFiles::Open(const std::string& path) {
+  ModelFiles files;
+  std::error_code error;
+  if (fs::is_directory(path, error)) {
+    files.folder_ = path;
+    QMM_RETURN_IF_ERROR(files.AddFolder());
+  } else {
+    // Links are left unresolved: in a Hugging Face cache, the siblings are beside the link.
+    files.folder_ = fs::path(path).has_parent_path() ? fs::path(path).parent_path() : ".";
+    QMM_RETURN_IF_ERROR(path.ends_with(kIndexExtension) ? files.AddIndexedShards(path)
+                                                        : files.AddShard(path));
+  }
+  QMM_ASSIGN_OR_RETURN(files.config_, ModelConfig::Read(files.folder_));
+  return files;
+}
+
+absl::Status ModelFiles::AddFolder() {
+  QMM_ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(folder_));
+  const auto has = [&](const char* name) { return std::ranges::count(names, name) > 0; };
+  const fs::path root = folder_;
+  // As transformers chooses. A folder may hold the same weights twice, under other names.
+  if (has("model.safetensors")) return AddShard(root / "model.safetensors");
+  if (has("model.safetensors.index.json")) {
+    return AddIndexedShards(root / "model.safetensors.index.json");
+  }
+  if (const auto indexes = EndingIn(names, kIndexExtension); indexes.size() == 1) {
+    return AddIndexedShards(root / indexes.front());
+  }
+  for (const std::string& name : EndingIn(names, kExtension)) {
+    QMM_RETURN_IF_ERROR(AddShard(root / name));
+  }
+  return shards_.empty() ? NoWeightsError(folder_, names) : absl::OkStatus();
+}
+
+absl::Status ModelFiles::AddIndexedShards(const std::string& index_path) {
+  QMM_ASSIGN_OR_RETURN(const auto index, ReadShardIndex(index_path));
+  for (const auto& [tensor, shard] : index) {
+    if (!shards_.contains(shard)) QMM_RETURN_IF_ERROR(AddShard(fs::path(folder_) / shard));
+  }
+  for (const auto& [tensor, shard] : index) {
+    if (tensors_.contains(tensor)) continue;
+    return absl::InvalidArgumentError(absl::StrCat(index_path, ": it lists ", Quoted(tensor),
+                                                   ", which is not in ", Quoted(shard)));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ModelFiles::AddShard(const std::string& path) {
+  SafetensorsFile& shard = shards_[fs::path(path).filename()];
+  QMM_ASSIGN_OR_RETURN(shard, SafetensorsFile::Open(path));
+  for (const auto& [name, tensor] : shard.tensors()) {
+    if (tensors_.emplace(name, &tensor).second) continue;
+    return absl::InvalidArgumentError(absl::StrCat(
+        path, ": tensor ", Quoted(name), " is in another file of this folder too; pass one file"));
+  }
+  return absl::OkStatus();
+}
+
+const StoredTensor* ModelFiles::Find(const std::string& name) const {
+  const auto found = tensors_.find(name);
+  return found == tensors_.end() ? nullptr : found->second;
+}
+
+void ModelFiles::Evict() const {
+  for (const auto& [name, shard] : shards_) shard.mapping().Evict();
+}
+
+}  // namespace qmm::checkpoint

@@ -1,0 +1,49 @@
+// The tensors of a safetensors file, or of all the shards in a model folder.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/checkpoint/model_config.h"
+#include "kernels/checkpoint/safetensors.h"
+
+namespace qmm::checkpoint {
+
+// Pointers to its tensors stay valid when it is moved.
+class ModelFiles {
+ public:
+  // `path` is a file, a folder, or the index of a folder's shards.
+  static absl::StatusOr<ModelFiles> Open(const std::string& path);
+
+  ModelFiles(ModelFiles&&) = default;
+  ModelFiles& operator=(ModelFiles&&) = default;
+
+  const std::string& folder() const { return folder_; }
+  const ModelConfig& config() const { return config_; }  // of the folder, also for a single file
+  const std::map<std::string, SafetensorsFile>& shards() const { return shards_; }  // by file name
+  const std::map<std::string, const StoredTensor*>& tensors() const { return tensors_; }
+
+  // Null if there is none.
+  const StoredTensor* Find(const std::string& name) const;
+
+  // Returns the pages read so far to the system. Tensors stay valid.
+  void Evict() const;
+
+ private:
+  ModelFiles() = default;
+  absl::Status AddShard(const std::string& path);
+  absl::Status AddIndexedShards(const std::string& index_path);
+  absl::Status AddFolder();
+
+  std::string folder_;
+  ModelConfig config_;
+  std::map<std::string, SafetensorsFile> shards_;
+  std::map<std::string, const StoredTensor*> tensors_;
+};
+
+// The names in a folder, sorted, less the hidden ones.
+absl::StatusOr<std::vector<std::string>> ListFolder(const std::string& folder);
+
+}  // namespace qmm::checkpoint
