@@ -1,0 +1,1 @@
+"""Turns qmm-bench's results into tables and plots, and adds the peers that need PyTorch."""
