@@ -14,7 +14,7 @@ function(qmm_peer name)
     PREFIX "" OUTPUT_NAME ${name} CXX_VISIBILITY_PRESET hidden CUDA_ARCHITECTURES 90
     INSTALL_RPATH_USE_LINK_PATH ON LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${peer_dir})
   add_dependencies(qmm-bench ${target})
-  install(TARGETS ${target} DESTINATION ${peer_dir})
+  install(TARGETS ${target} DESTINATION ${peer_dir} COMPONENT peers)
   set(built ${built} ${name} PARENT_SCOPE)
 endfunction()
 

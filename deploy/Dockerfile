@@ -1,0 +1,58 @@
+# From the repository's root:
+#   docker build -f deploy/Dockerfile --target cpu|cuda|rocm -t qmm .
+ARG BASE_IMAGE=docker.io/library/debian:12-slim
+ARG MICROMAMBA_IMAGE=docker.io/mambaorg/micromamba:2
+ARG CUDA_IMAGE=docker.io/nvidia/cuda:13.0.0-devel-ubuntu24.04
+ARG ROCM_IMAGE=docker.io/rocm/dev-ubuntu-24.04:7.0
+
+FROM ${MICROMAMBA_IMAGE} AS micromamba
+
+FROM ${BASE_IMAGE} AS build-cpu
+COPY --from=micromamba /bin/micromamba /usr/local/bin/
+COPY --from=micromamba /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
+COPY . /src
+ARG QMM_COMMIT
+RUN /src/deploy/conda/build cpu
+
+FROM ${CUDA_IMAGE} AS build-cuda
+COPY --from=micromamba /bin/micromamba /usr/local/bin/
+COPY . /src
+ARG QMM_COMMIT
+RUN /src/deploy/conda/build cuda
+
+FROM ${ROCM_IMAGE} AS build-rocm
+COPY --from=micromamba /bin/micromamba /usr/local/bin/
+COPY . /src
+ARG QMM_COMMIT
+RUN /src/deploy/conda/build hip
+
+# The images name their back end, so that one without its GPU fails and does not run slowly.
+FROM ${ROCM_IMAGE} AS rocm
+COPY --from=build-rocm /opt/qmm /opt/qmm
+COPY deploy/healthcheck /opt/qmm/bin/qmm-healthcheck
+ENV PATH=/opt/qmm/bin:$PATH
+USER 65532:65532
+EXPOSE 50051 9090
+HEALTHCHECK --interval=10s --start-period=5m CMD ["qmm-healthcheck"]
+ENTRYPOINT ["qmm-server", "--backend=hip", "--metrics_listen=0.0.0.0:9090"]
+CMD ["--listen=0.0.0.0:50051"]
+
+FROM ${BASE_IMAGE} AS runtime
+COPY deploy/healthcheck /usr/local/bin/qmm-healthcheck
+ENV PATH=/opt/qmm/bin:/usr/local/bin:/usr/bin:/bin
+USER 65532:65532
+EXPOSE 50051 9090
+HEALTHCHECK --interval=10s --start-period=5m CMD ["qmm-healthcheck"]
+
+# The back end holds the CUDA runtime, and NVIDIA's container toolkit mounts the driver.
+FROM runtime AS cuda
+COPY --from=build-cuda /opt/qmm /opt/qmm
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+ENTRYPOINT ["qmm-server", "--backend=cuda", "--metrics_listen=0.0.0.0:9090"]
+CMD ["--listen=0.0.0.0:50051"]
+
+FROM runtime AS cpu
+COPY --from=build-cpu /opt/qmm /opt/qmm
+ENTRYPOINT ["qmm-server", "--backend=cpu", "--metrics_listen=0.0.0.0:9090"]
+CMD ["--listen=0.0.0.0:50051"]

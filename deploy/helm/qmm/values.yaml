@@ -1,0 +1,55 @@
+image:
+  repository: qmm
+  tag: ""  # VERSION-cpu, VERSION-cuda or VERSION-rocm by default, to suit `backend`
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+backend: cuda  # cuda takes one nvidia.com/gpu for each replica, hip one amd.com/gpu, and cpu none
+replicas: 2  # unless autoscaling is on
+resources:
+  requests:
+    cpu: 4
+    memory: 4Gi
+
+# Further qmm-server flags, such as --max_resident_bytes=60GiB.
+extraArgs: []
+
+weights:
+  volume: {}  # any volume source, such as persistentVolumeClaim: {claimName: models}
+  path: ""  # a checkpoint within it, or its top
+  format: ""  # what dense matrices are quantized to, such as nvfp4
+  loadSeconds: 600  # how long a replica may take to become ready
+
+tls:
+  secretName: ""  # holds tls.crt and tls.key
+  mutual: false  # callers need a certificate signed by the secret's ca.crt
+
+tokens:
+  secretName: ""  # holds `tokens`, which may compute, and `write-tokens`, which may change weights too
+
+shutdown:
+  graceSeconds: 10  # unready but still serving, while callers move away
+  drainSeconds: 30
+
+disruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+
+# Needs qmm_queue_depth in the custom metrics API, as prometheus-adapter provides it.
+autoscaling:
+  enabled: false
+  minReplicas: 2
+  maxReplicas: 8
+  queueDepth: 8  # the mean number of waiting calls to aim for
+
+# Needs the Prometheus Operator.
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+
+podAnnotations: {}
+nodeSelector: {}
+tolerations: []
+affinity: {}
+supplementalGroups: []  # such as the group that owns /dev/kfd

@@ -1,0 +1,164 @@
+"""The chart and the sidecar example, as a real kube-apiserver takes them."""
+
+import json
+import secrets
+
+import pytest
+from programs import DEPLOY, eventually, free_port, run, running
+
+CHART = DEPLOY / "helm/qmm"
+EVERYTHING = {
+    "backend": "hip",
+    "extraArgs": ["--weights_exclude=a: b #c"],
+    "weights": {
+        "volume": {"persistentVolumeClaim": {"claimName": "models"}},
+        "path": "my model: v2",
+        "format": "nvfp4",
+    },
+    "tls": {"secretName": "certificates", "mutual": True},
+    "tokens": {"secretName": "callers"},
+    "autoscaling": {"enabled": True},
+    "serviceMonitor": {"enabled": True, "labels": {"release": "monitoring"}},
+}
+# Stands in for the Prometheus Operator's definition, so the spec's fields are not checked.
+SERVICE_MONITOR = """
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: servicemonitors.monitoring.coreos.com}
+spec:
+  group: monitoring.coreos.com
+  scope: Namespaced
+  names: {kind: ServiceMonitor, plural: servicemonitors}
+  versions:
+    - name: v1
+      served: true
+      storage: true
+      schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}
+"""
+
+
+@pytest.fixture(scope="module")
+def kubectl(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cluster")
+    store, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+    port, token, key = free_port(), secrets.token_hex(), folder / "accounts.key"
+    run("openssl", "genrsa", "-out", key, 2048)
+    (folder / "tokens").write_text(f"{token},test,1,system:masters\n")
+    etcd = [
+        "etcd",
+        f"--data-dir={folder}/etcd",
+        f"--listen-client-urls={store}",
+        f"--advertise-client-urls={store}",
+        f"--listen-peer-urls={peers}",
+    ]
+    apiserver = [
+        "kube-apiserver",
+        f"--etcd-servers={store}",
+        f"--cert-dir={folder}",
+        f"--secure-port={port}",
+        "--bind-address=127.0.0.1",
+        "--advertise-address=127.0.0.1",
+        "--endpoint-reconciler-type=none",
+        f"--token-auth-file={folder}/tokens",
+        f"--service-account-key-file={key}",
+        f"--service-account-signing-key-file={key}",
+        "--service-account-issuer=test",
+        "--disable-admission-plugins=ServiceAccount",
+    ]
+
+    def call(*args, **options):
+        connection = [f"--server=https://127.0.0.1:{port}", f"--token={token}"]
+        files = ["--kubeconfig=/dev/null", f"--cache-dir={folder}/cache"]
+        trust = f"--certificate-authority={folder}/apiserver.crt"
+        return run("kubectl", *connection, *files, trust, "--namespace=default", *args, **options)
+
+    with running(folder / "etcd.log", *etcd), running(folder / "apiserver.log", *apiserver):
+        eventually(lambda: call("get", "namespace/default", check=False).returncode)
+        call("label", "namespace/default", "pod-security.kubernetes.io/warn=restricted")
+        call("create", "-f", "-", input=SERVICE_MONITOR)
+        eventually(lambda: call("get", "servicemonitors", check=False).returncode)
+        yield call
+
+
+def render(values, check=True):
+    return run("helm", "template", "a", CHART, "-f", "-", input=json.dumps(values), check=check)
+
+
+def admit(kubectl, manifest):
+    """The objects as the server would store them, by kind."""
+    strictly = ["--dry-run=server", "--validate=strict", "--warnings-as-errors"]
+    text = kubectl("create", *strictly, "-o", "json", "-f", "-", input=manifest).stdout
+    objects = {}
+    while text := text.strip():
+        item, end = json.JSONDecoder().raw_decode(text)
+        objects[item["kind"]] = item
+        text = text[end:]
+    return objects
+
+
+def pod_of(objects):
+    return objects["Deployment"]["spec"]["template"]["spec"]
+
+
+def test_helm_finds_no_fault():
+    run("helm", "lint", "--strict", CHART)
+
+
+@pytest.mark.parametrize(
+    ("backend", "limits"),
+    [("cpu", None), ("cuda", {"nvidia.com/gpu": "1"}), ("hip", {"amd.com/gpu": "1"})],
+)
+def test_a_replica_takes_one_gpu(kubectl, backend, limits):
+    objects = admit(kubectl, render({"backend": backend}).stdout)
+    assert set(objects) == {"Deployment", "Service", "PodDisruptionBudget"}
+    assert objects["Service"]["spec"]["clusterIP"] == "None"
+    (container,) = pod_of(objects)["containers"]
+    assert container["resources"].get("limits") == limits
+    assert container["readinessProbe"]["grpc"]["port"] == 50051
+    assert container["livenessProbe"]["grpc"]["service"] == "liveness"
+
+
+def test_every_option_together(kubectl):
+    objects = admit(kubectl, render(EVERYTHING).stdout)
+    pod = pod_of(objects)
+    (container,) = pod["containers"]
+    assert {volume["name"] for volume in pod["volumes"]} == {"weights", "tls", "tokens"}
+    assert "--weights=/weights/my model: v2" in container["args"]
+    assert "--weights_exclude=a: b #c" in container["args"]
+    assert "grpc" not in container["readinessProbe"]
+    (metric,) = objects["HorizontalPodAutoscaler"]["spec"]["metrics"]
+    assert metric["pods"]["metric"]["name"] == "qmm_queue_depth"
+    monitor, service = objects["ServiceMonitor"], objects["Service"]
+    assert monitor["metadata"]["labels"]["release"] == "monitoring"
+    assert (
+        monitor["spec"]["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
+    )
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"backend": "rocm"}, "backend"),
+        ({"tls": {"secret": "a"}}, "secret"),
+        ({"tls": {"mutual": True}}, "tls.secretName"),
+        ({"weights": {"path": "a"}}, "weights.volume"),
+    ],
+)
+def test_mistaken_values_are_refused(values, named):
+    done = render(values, check=False)
+    assert done.returncode != 0
+    assert named in done.stderr
+
+
+def test_the_sidecar_example(kubectl):
+    pod = admit(kubectl, (DEPLOY / "kubernetes/sidecar.yaml").read_text())["Pod"]["spec"]
+    assert pod["initContainers"][0]["restartPolicy"] == "Always"
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [("timeoutSeconds", "timeoutSecs"), ("runAsNonRoot: true", "runAsNonRoot: false")],
+)
+def test_the_server_is_strict(kubectl, right, wrong):
+    with pytest.raises(AssertionError, match=wrong.split(":")[0]):
+        admit(kubectl, render({}).stdout.replace(right, wrong))
