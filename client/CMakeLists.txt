@@ -1,2 +1,16 @@
+qmm_library(qmm_client
+  SOURCES
+    src/address.cc src/attempt.cc src/call.cc src/catalog.cc src/client.cc src/connection.cc
+    src/device_mapping.cc src/dispatcher.cc src/host_mapping.cc src/region.cc src/reply_reader.cc
+    src/request_writer.cc src/scheduler.cc src/tensor.cc
+  DEPS qmm_formats absl::status absl::statusor absl::strings absl::time)
+target_link_libraries(qmm_client PRIVATE qmm_proto gRPC::grpc++ Threads::Threads ${CMAKE_DL_LIBS})
+target_include_directories(qmm_client PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
+set_target_properties(qmm_client PROPERTIES EXPORT_NAME client)
+install(TARGETS qmm_client EXPORT qmm)
+install(DIRECTORY include/ TYPE INCLUDE)
+
+qmm_library(qmm_connection_flags SOURCES flags/connection_flags.cc DEPS qmm_client absl::flags)
+
 add_subdirectory(cli)
 add_subdirectory(loadgen)

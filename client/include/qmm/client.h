@@ -68,6 +68,7 @@ enum class Priority : uint32_t { kLow = 1, kNormal = 2, kHigh = 3 };
 struct CallOptions {
   Priority priority = Priority::kNormal;
   std::optional<absl::Duration> timeout;  // the client's when absent
+  std::optional<Transport> transport;     // likewise
   std::string traceparent;                // a W3C trace context; such a call is always unary
 };
 

@@ -1,0 +1,167 @@
+#include "client/src/call.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+
+namespace qmm::client {
+namespace {
+
+// Each may mend one replica, and the next attempt go to another that needs the same.
+constexpr int kMaxRepairs = 16;
+constexpr size_t kMaxMessageBytes = std::numeric_limits<int32_t>::max() - 64;
+
+absl::Status Closing() { return absl::CancelledError("the client is closing"); }
+
+}  // namespace
+
+void Session::Close() {
+  catalog.Close();
+  std::unique_lock lock(mutex);
+  closing = true;
+  const auto unfinished = calls;
+  lock.unlock();
+  for (const auto& call : unfinished) call->Abort(Closing());
+  lock.lock();
+  idle.wait(lock, [this] { return calls.empty(); });
+  lock.unlock();
+  for (Scheduler* scheduler : {&repairs, &retries, &timers}) scheduler->Stop();
+}
+
+CallHandle Call::Start(Session& session, Request request, CallOptions options, Callback done) {
+  const auto call =
+      std::make_shared<Call>(session, std::move(request), std::move(options), std::move(done));
+  absl::Status status = TakeInputs(session, call->request_, call->transport_, call->deadline_);
+  if (!std::ranges::all_of(call->options_.traceparent, absl::ascii_isgraph)) {
+    status.Update(absl::InvalidArgumentError("traceparent: expected printable ASCII"));
+  }
+  {
+    const std::lock_guard lock(session.mutex);
+    session.calls.insert(call);
+    if (session.closing) status.Update(Closing());
+  }
+  if (status.ok()) {
+    // gRPC's own deadline does not cover a streamed call, nor one stuck behind a full socket.
+    std::unique_lock lock(call->mutex_);
+    call->deadline_ticket_ = session.timers.At(call->deadline_, [call] {
+      call->Abort(absl::DeadlineExceededError("the server did not answer by the call's deadline"));
+    });
+    lock.unlock();
+    call->Send();
+  } else {
+    call->Abort(std::move(status));
+  }
+  return CallHandle(call);
+}
+
+Call::Call(Session& session, Request request, CallOptions options, Callback done)
+    : session_(session),
+      request_(std::move(request)),
+      options_(std::move(options)),
+      transport_(options_.transport.value_or(session.options.transport)),
+      deadline_(session.Deadline(options_)),
+      done_(std::move(done)),
+      retry_(session.options.max_attempts, deadline_),
+      repairs_left_(kMaxRepairs) {}
+
+void Call::Abort(absl::Status status) {
+  if (!Claim()) return;
+  session_.timers.Post([self = shared_from_this(), status = std::move(status)] {
+    std::unique_lock lock(self->mutex_);
+    const Canceller cancel = std::move(self->cancel_attempt_);
+    lock.unlock();
+    if (cancel) cancel();
+    self->Deliver(status);
+  });
+}
+
+void Call::Send() {
+  std::unique_lock lock(mutex_);
+  if (claimed_) return;
+  const int number = ++attempts_;
+  lock.unlock();
+
+  const auto attempt = std::make_shared<Attempt>(session_, deadline_);
+  Message message = attempt->Write(request_, options_.priority);
+  if (!attempt->status().ok()) return RetryOrFail({attempt->status()});
+  if (const size_t size = MessageBytes(message); size > kMaxMessageBytes) {
+    return Abort(absl::ResourceExhaustedError(
+        absl::StrCat("the request has ", size, " bytes, and no message can pass 2 GiB")));
+  }
+  Canceller cancel = session_.dispatcher.Send(
+      {MethodOf(request_), std::move(message), transport_, deadline_, options_.traceparent,
+       [self = shared_from_this(), attempt](const Answer& answer) {
+         self->OnAnswer(attempt, answer);
+       }});
+
+  lock.lock();
+  if (claimed_) {
+    lock.unlock();
+    cancel();
+  } else if (number == attempts_) {
+    cancel_attempt_ = std::move(cancel);
+  }
+}
+
+void Call::OnAnswer(const std::shared_ptr<Attempt>& attempt, const Answer& answer) {
+  if (!answer.settled) attempt->Abandon();
+  if (answer.status.ok()) {
+    if (Claim()) Deliver(ReadResult(MethodOf(request_), *answer.reply, attempt->outputs()));
+    return;
+  }
+  if (claimed()) return;
+  if (attempt->LostRegion() && repairs_left_-- > 0) return SendAt(absl::InfinitePast());
+  if (attempt->MayRepair(answer.status) && repairs_left_-- > 0) {
+    return session_.repairs.Post([self = shared_from_this(), attempt, failure = Outcome(answer)] {
+      self->Repair(*attempt, failure);
+    });
+  }
+  RetryOrFail(answer);
+}
+
+void Call::Repair(const Attempt& attempt, const Outcome& failure) {
+  if (claimed()) return;
+  const absl::StatusOr<bool> repaired = attempt.Repair(failure);
+  if (repaired.value_or(false)) return SendAt(absl::InfinitePast());
+  if (repaired.ok()) return Abort(failure.status);
+  RetryOrFail({{repaired.status().code(),
+                absl::StrCat(failure.status.message(),
+                             "; and mending that failed: ", repaired.status().message())}});
+}
+
+void Call::RetryOrFail(const Outcome& failure) {
+  if (const std::optional<absl::Time> next = retry_.Next(failure)) return SendAt(*next);
+  Abort(failure.status);
+}
+
+void Call::SendAt(absl::Time time) {
+  session_.retries.At(time, [weak = weak_from_this()] {
+    if (const auto call = weak.lock()) call->Send();
+  });
+}
+
+bool Call::Claim() {
+  const std::lock_guard lock(mutex_);
+  return !std::exchange(claimed_, true);
+}
+
+bool Call::claimed() {
+  const std::lock_guard lock(mutex_);
+  return claimed_;
+}
+
+void Call::Deliver(absl::StatusOr<Result> result) {
+  std::unique_lock own_lock(mutex_);
+  const Scheduler::Ticket ticket = deadline_ticket_;
+  own_lock.unlock();
+  session_.timers.Cancel(ticket);
+  std::exchange(done_, nullptr)(std::move(result));
+  const std::lock_guard lock(session_.mutex);
+  session_.calls.erase(shared_from_this());
+  if (session_.closing) session_.idle.notify_one();
+}
+
+}  // namespace qmm::client

@@ -1,0 +1,51 @@
+// A call from its start to its callback, through however many attempts.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+
+#include "client/src/attempt.h"
+
+namespace qmm::client {
+
+class Call : public std::enable_shared_from_this<Call> {
+ public:
+  using Callback = std::function<void(absl::StatusOr<Result>)>;
+
+  static CallHandle Start(Session& session, Request request, CallOptions options, Callback done);
+
+  Call(Session& session, Request request, CallOptions options, Callback done);
+
+  // Ends the call with `status`, unless it has ended. Thread-safe, even after the session's end.
+  void Abort(absl::Status status);
+
+ private:
+  void Send();
+  void OnAnswer(const std::shared_ptr<Attempt>& attempt, const Answer& answer);
+  void Repair(const Attempt& attempt, const Outcome& failure);
+  void RetryOrFail(const Outcome& failure);
+  void SendAt(absl::Time time);
+
+  // Of the answer, the deadline and a cancellation, the one that claims the call delivers.
+  bool Claim();
+  bool claimed();
+  void Deliver(absl::StatusOr<Result> result);
+
+  Session& session_;
+  Request request_;
+  const CallOptions options_;
+  const Transport transport_;
+  const absl::Time deadline_;
+  Callback done_;
+  RetryPolicy retry_;
+  int repairs_left_;
+
+  std::mutex mutex_;  // guards the rest
+  bool claimed_ = false;
+  Scheduler::Ticket deadline_ticket_;
+  int attempts_ = 0;
+  Canceller cancel_attempt_;
+};
+
+}  // namespace qmm::client

@@ -1,0 +1,230 @@
+#include "client/src/catalog.h"
+
+#include <utility>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "client/src/reply_reader.h"
+#include "client/src/request_writer.h"
+#include "kernels/plugin/status_macros.h"
+#include "qmm/v1/qmm.pb.h"
+
+namespace qmm::client {
+namespace {
+
+using Part = RequestWriter::UploadPart;
+
+constexpr size_t kChunkBytes = 1 << 20;
+
+// An upload's buffers, const or not as the request is.
+template <typename PutRequest>
+auto PartsOf(PutRequest& request) {
+  std::vector<std::pair<Part, decltype(&request.bias->values)>> parts;
+  if (auto* dense = std::get_if<Tensor>(&request.weights.source)) {
+    parts.emplace_back(Part::kValues, &dense->values);
+  } else if (auto* quantized = std::get_if<QuantizedTensor>(&request.weights.source)) {
+    parts.emplace_back(Part::kCodes, &quantized->codes);
+    parts.emplace_back(Part::kScales, &quantized->scales);
+  }
+  if (request.bias) parts.emplace_back(Part::kBias, &request.bias->values);
+  return parts;
+}
+
+Outcome Ask(const Connection& connection, const char* method, WireWriter request,
+            absl::Time deadline, google::protobuf::MessageLite& reply) {
+  BlockingCall call(connection, method, deadline);
+  call.Write(std::move(request).Finish(), /*last=*/true);
+  return call.FinishWith(reply);
+}
+
+// Leaves `digest` empty if the replica has nothing under the name.
+Outcome AskDigest(const Connection& connection, const std::string& name, absl::Time deadline,
+                  std::string& digest) {
+  v1::ListWeightsResponse reply;
+  Outcome outcome = Ask(connection, "ListWeights", {}, deadline, reply);
+  for (const v1::WeightsInfo& weights : reply.weights()) {
+    if (weights.name() == name) digest = weights.digest();
+  }
+  return outcome;
+}
+
+int64_t Rows(const WeightsInfo& weights) { return weights.shape.empty() ? 0 : weights.shape[0]; }
+
+}  // namespace
+
+Catalog::Catalog(const ClientOptions& options, const Address& address)
+    : options_(options),
+      address_(address),
+      queries_(options, address),
+      uploads_connection_(options, address) {}
+
+// Passes over replicas that are down, unless all are, and stops at any other failure.
+template <typename Visit>
+absl::Status Catalog::OnEveryReplica(absl::Time deadline, Visit visit) {
+  return RetryPolicy(options_.max_attempts, deadline).Run([&] {
+    Outcome outcome;
+    bool reached = false;
+    for (const std::string& replica : address_.ListReplicas()) {
+      outcome = visit(ConnectTo(replica));
+      if (!outcome.status.ok() && !absl::IsUnavailable(outcome.status)) return outcome;
+      reached |= outcome.status.ok();
+    }
+    return reached ? Outcome{} : outcome;
+  });
+}
+
+absl::StatusOr<WeightsInfo> Catalog::Put(PutWeightsRequest request, absl::Time deadline) {
+  // What is kept for later must not change, nor hold on to a region.
+  for (const auto& [part, bytes] : PartsOf(request)) {
+    if (!options_.restore_weights && bytes->placement() != Placement::kDevice) continue;
+    const Bytes copy = Bytes::Allocate(bytes->size());
+    QMM_RETURN_IF_ERROR(CopyBytes(copy, *bytes));
+    *bytes = copy;
+  }
+
+  const std::string name = request.name;
+  const std::lock_guard changing(ChangeMutex(name));
+  Upload upload = Recall(name);
+  WeightsInfo stored;
+  const absl::Status status = OnEveryReplica(deadline, [&](const Connection& connection) {
+    if (request.replace && options_.restore_weights) {
+      std::string digest;
+      Outcome listed = AskDigest(connection, name, deadline, digest);
+      if (!listed.status.ok()) return listed;
+      upload.superseded.insert(digest);
+    }
+    return Send(connection, request, deadline, stored);
+  });
+
+  const std::lock_guard lock(mutex_);
+  if (!status.ok()) {
+    // Replicas that took it before another refused go back to the previous upload when next used.
+    const auto previous = uploads_.find(name);
+    if (previous != uploads_.end()) previous->second.superseded.insert(stored.digest);
+    return status;
+  }
+  upload.superseded.insert(std::exchange(upload.digest, stored.digest));
+  upload.rows = Rows(stored);
+  if (options_.restore_weights) {
+    upload.request = std::make_shared<PutWeightsRequest>(std::move(request));
+  }
+  uploads_[name] = std::move(upload);
+  return stored;
+}
+
+absl::Status Catalog::Delete(const std::string& name, absl::Time deadline) {
+  const std::lock_guard changing(ChangeMutex(name));
+  absl::Status missing;
+  bool deleted = false;
+  const absl::Status status = OnEveryReplica(deadline, [&](const Connection& connection) {
+    WireWriter request;
+    request.String(v1::DeleteWeightsRequest::kNameFieldNumber, name);
+    v1::DeleteWeightsResponse reply;
+    Outcome outcome = Ask(connection, "DeleteWeights", std::move(request), deadline, reply);
+    deleted |= outcome.status.ok();
+    if (absl::IsNotFound(outcome.status)) missing = std::exchange(outcome.status, {});
+    return outcome;
+  });
+  QMM_RETURN_IF_ERROR(status);
+  const std::lock_guard lock(mutex_);
+  listed_rows_.erase(name);
+  // Weights that calls would have restored were there as far as the caller can tell.
+  const auto upload = uploads_.extract(name);
+  return deleted || (upload && upload.mapped().request) ? absl::OkStatus() : missing;
+}
+
+absl::StatusOr<std::vector<WeightsInfo>> Catalog::List(absl::Time deadline) {
+  v1::ListWeightsResponse reply;
+  QMM_RETURN_IF_ERROR(RetryPolicy(options_.max_attempts, deadline).Run([&] {
+    return Ask(queries_, "ListWeights", {}, deadline, reply);
+  }));
+  std::vector<WeightsInfo> list;
+  std::map<std::string, int64_t> rows;
+  for (const v1::WeightsInfo& weights : reply.weights()) {
+    rows[weights.name()] = Rows(list.emplace_back(ReadWeightsInfo(weights)));
+  }
+  const std::lock_guard lock(mutex_);
+  listed_rows_.swap(rows);
+  return list;
+}
+
+absl::StatusOr<ServerInfo> Catalog::GetServerInfo(absl::Time deadline) {
+  v1::GetServerInfoResponse reply;
+  QMM_RETURN_IF_ERROR(RetryPolicy(options_.max_attempts, deadline).Run([&] {
+    return Ask(queries_, "GetServerInfo", {}, deadline, reply);
+  }));
+  return ReadServerInfo(reply);
+}
+
+std::string Catalog::DigestOf(const std::string& name) {
+  const std::lock_guard lock(mutex_);
+  const auto upload = uploads_.find(name);
+  return upload != uploads_.end() ? upload->second.digest : "";
+}
+
+absl::StatusOr<int64_t> Catalog::RowsOf(const std::string& name, absl::Time deadline) {
+  for (const bool listed : {false, true}) {
+    if (listed) QMM_RETURN_IF_ERROR(List(deadline).status());
+    const std::lock_guard lock(mutex_);
+    if (const auto own = uploads_.find(name); own != uploads_.end()) return own->second.rows;
+    if (const auto rows = listed_rows_.find(name); rows != listed_rows_.end()) return rows->second;
+  }
+  return absl::NotFoundError(
+      absl::StrCat("b.weights: the server has none named \"", absl::Utf8SafeCEscape(name), "\""));
+}
+
+absl::StatusOr<bool> Catalog::Restore(const std::string& name, const std::string& replica) {
+  const std::lock_guard changing(ChangeMutex(name));
+  const Upload upload = Recall(name);
+  if (upload.request == nullptr) return false;
+  const absl::Time deadline = absl::Now() + options_.upload_timeout;
+  const Connection connection = ConnectTo(replica);
+  std::string present;
+  QMM_RETURN_IF_ERROR(AskDigest(connection, name, absl::Now() + options_.timeout, present).status);
+  if (present == upload.digest) return true;
+  if (!present.empty() && !upload.superseded.contains(present)) return false;
+
+  PutWeightsRequest request = *upload.request;
+  request.replace = !present.empty();
+  WeightsInfo stored;
+  QMM_RETURN_IF_ERROR(Send(connection, request, deadline, stored).status);
+  return true;
+}
+
+Connection Catalog::ConnectTo(const std::string& replica) const {
+  if (address_.single || replica.empty() || replica == address_.target) return uploads_connection_;
+  return {options_, address_, replica};
+}
+
+std::mutex& Catalog::ChangeMutex(const std::string& name) {
+  return change_mutexes_[std::hash<std::string>{}(name) % change_mutexes_.size()];
+}
+
+Catalog::Upload Catalog::Recall(const std::string& name) {
+  const std::lock_guard lock(mutex_);
+  const auto upload = uploads_.find(name);
+  return upload != uploads_.end() ? upload->second : Upload{};
+}
+
+Outcome Catalog::Send(const Connection& connection, const PutWeightsRequest& request,
+                      absl::Time deadline, WeightsInfo& stored) const {
+  std::vector<std::pair<Part, Bytes>> chunks;
+  for (const auto& [part, bytes] : PartsOf(request)) {
+    for (size_t at = 0; at < bytes->size(); at += kChunkBytes) {
+      chunks.emplace_back(part, bytes->Slice(at, kChunkBytes));
+    }
+  }
+  BlockingCall call(connection, "PutWeights", deadline);
+  bool open = call.Write(RequestWriter().WriteUploadHeader(request), chunks.empty());
+  for (size_t i = 0; open && i < chunks.size(); ++i) {
+    if (closed_) return {absl::CancelledError("the client is closing")};
+    open = call.Write(RequestWriter().WriteUploadChunk(chunks[i].first, chunks[i].second),
+                      i + 1 == chunks.size());
+  }
+  v1::PutWeightsResponse reply;
+  Outcome outcome = call.FinishWith(reply);
+  if (outcome.status.ok()) stored = ReadWeightsInfo(reply.weights());
+  return outcome;
+}
+
+}  // namespace qmm::client

@@ -1,0 +1,69 @@
+// The calls that manage a server, and what the client remembers of the weights that they touch.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "client/src/connection.h"
+
+namespace qmm::client {
+
+// Thread-safe. Every function that takes a deadline waits for the server.
+class Catalog {
+ public:
+  Catalog(const ClientOptions& options, const Address& address);
+
+  absl::StatusOr<WeightsInfo> Put(PutWeightsRequest request, absl::Time deadline);
+  absl::Status Delete(const std::string& name, absl::Time deadline);
+  absl::StatusOr<std::vector<WeightsInfo>> List(absl::Time deadline);
+  absl::StatusOr<ServerInfo> GetServerInfo(absl::Time deadline);
+
+  // Of this client's latest upload under the name; empty if there was none.
+  std::string DigestOf(const std::string& name);
+
+  // N of the weights, asked for only if it is not remembered.
+  absl::StatusOr<int64_t> RowsOf(const std::string& name, absl::Time deadline);
+
+  // Sends this client's upload to a replica that has nothing under the name, or has content that
+  // the upload replaced; anyone else's content stays. Returns whether the replica now has it.
+  absl::StatusOr<bool> Restore(const std::string& name, const std::string& replica);
+
+  // Makes uploads, running and later, fail soon.
+  void Close() { closed_ = true; }
+
+ private:
+  struct Upload {
+    std::string digest;
+    int64_t rows = 0;
+    std::set<std::string> superseded;                  // digests
+    std::shared_ptr<const PutWeightsRequest> request;  // if weights are to be restored
+  };
+
+  Connection ConnectTo(const std::string& replica) const;
+  std::mutex& ChangeMutex(const std::string& name);
+  Upload Recall(const std::string& name);
+  Outcome Send(const Connection& connection, const PutWeightsRequest& request, absl::Time deadline,
+               WeightsInfo& stored) const;
+  template <typename Visit>
+  absl::Status OnEveryReplica(absl::Time deadline, Visit visit);
+
+  const ClientOptions& options_;
+  const Address& address_;
+  const Connection queries_;
+  const Connection uploads_connection_;
+  std::atomic<bool> closed_ = false;
+
+  // Changes to one name go one at a time, so that a restore never undoes a later upload.
+  std::array<std::mutex, 31> change_mutexes_;
+  std::mutex mutex_;  // guards the rest
+  std::map<std::string, Upload> uploads_;
+  std::map<std::string, int64_t> listed_rows_;
+};
+
+}  // namespace qmm::client

@@ -1,0 +1,214 @@
+#include "qmm/client.h"
+
+#include <malloc.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <thread>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "client/src/call.h"
+#include "kernels/plugin/status_macros.h"
+
+namespace qmm {
+namespace {
+
+using client::Session;
+
+absl::Status Check(const ClientOptions& options) {
+  const auto require = [](bool holds, const char* message) {
+    return holds ? absl::OkStatus() : absl::InvalidArgumentError(message);
+  };
+  const auto is_name = [](char c) { return absl::ascii_isalnum(c) || c == '_'; };
+  QMM_RETURN_IF_ERROR(require(options.connections >= 1 && options.connections <= 256,
+                              "connections: expected 1 to 256"));
+  QMM_RETURN_IF_ERROR(
+      require(options.threads >= 0 && options.threads <= 256, "threads: expected 0 to 256"));
+  QMM_RETURN_IF_ERROR(require(options.max_attempts >= 1, "max_attempts: expected at least 1"));
+  QMM_RETURN_IF_ERROR(require(std::min(options.timeout, options.upload_timeout) > absl::Seconds(0),
+                              "timeout and upload_timeout: expected positive durations"));
+  QMM_RETURN_IF_ERROR(require(std::ranges::all_of(options.token, absl::ascii_isgraph),
+                              "token: expected one line of printable ASCII with no spaces"));
+  QMM_RETURN_IF_ERROR(require(!options.load_balancing_policy.empty() &&
+                                  std::ranges::all_of(options.load_balancing_policy, is_name),
+                              "load_balancing_policy: expected a name such as round_robin"));
+  if (!options.tls) return absl::OkStatus();
+  const TlsOptions& tls = *options.tls;
+  for (const std::string* pem :
+       {&tls.root_certificates, &tls.certificate_chain, &tls.private_key}) {
+    QMM_RETURN_IF_ERROR(require(pem->empty() || pem->find("-----BEGIN ") != std::string::npos,
+                                "tls: expected certificates and keys as PEM text"));
+  }
+  return require(tls.certificate_chain.empty() == tls.private_key.empty(),
+                 "tls: certificate_chain and private_key go together");
+}
+
+template <typename Result>
+CallHandle Start(Session& session, client::Request request, Client::Callback<Result> done,
+                 CallOptions options) {
+  return client::Call::Start(session, std::move(request), std::move(options),
+                             [done = std::move(done)](absl::StatusOr<client::Result> result) {
+                               if (!done) return;
+                               if (!result.ok()) return done(std::move(result).status());
+                               done(std::get<Result>(*std::move(result)));
+                             });
+}
+
+// Waking a sleeping thread can take longer than a small product, so a caller first spins for
+// about as long as one takes, if there are cores to spare.
+void Await(const std::atomic<bool>& ready) {
+  static const int kMaxSpinners = static_cast<int>(std::thread::hardware_concurrency() / 4);
+  static std::atomic<int> spinners = 0;
+  if (++spinners <= kMaxSpinners) {
+    const auto until = std::chrono::steady_clock::now() + std::chrono::microseconds(400);
+    while (!ready && std::chrono::steady_clock::now() < until) std::this_thread::yield();
+  }
+  --spinners;
+  ready.wait(false);
+}
+
+template <typename Result>
+absl::StatusOr<Result> Run(Session& session, client::Request request, CallOptions options) {
+  if (client::on_client_thread) {
+    return absl::FailedPreconditionError(
+        "a callback must not wait for a call; use the asynchronous form");
+  }
+  struct Mailbox {
+    absl::StatusOr<Result> result;
+    std::atomic<bool> ready = false;
+  };
+  const auto mailbox = std::make_shared<Mailbox>();
+  const auto deliver = [mailbox](absl::StatusOr<Result> result) {
+    mailbox->result = std::move(result);
+    mailbox->ready = true;
+    mailbox->ready.notify_one();
+  };
+  Start<Result>(session, std::move(request), deliver, std::move(options));
+  Await(mailbox->ready);
+  return std::move(mailbox->result);
+}
+
+}  // namespace
+
+void CallHandle::Cancel() const {
+  if (const auto call = call_.lock()) call->Abort(absl::CancelledError("the caller cancelled"));
+}
+
+absl::StatusOr<std::unique_ptr<Client>> Client::Connect(ClientOptions options) {
+  QMM_RETURN_IF_ERROR(Check(options));
+  QMM_ASSIGN_OR_RETURN(client::Address address, client::Address::Parse(options.address));
+  return std::unique_ptr<Client>(
+      new Client(std::make_unique<Session>(std::move(options), std::move(address))));
+}
+
+Client::Client(std::unique_ptr<Session> session) : session_(std::move(session)) {}
+
+Client::~Client() { session_->Close(); }
+
+absl::StatusOr<QuantizeResult> Client::Quantize(QuantizeRequest request, CallOptions options) {
+  return Run<QuantizeResult>(*session_, std::move(request), std::move(options));
+}
+
+absl::StatusOr<TensorResult> Client::Dequantize(DequantizeRequest request, CallOptions options) {
+  return Run<TensorResult>(*session_, std::move(request), std::move(options));
+}
+
+absl::StatusOr<TensorResult> Client::ScaledGemm(ScaledGemmRequest request, CallOptions options) {
+  return Run<TensorResult>(*session_, std::move(request), std::move(options));
+}
+
+absl::StatusOr<TensorsResult> Client::MultiGemm(MultiGemmRequest request, CallOptions options) {
+  return Run<TensorsResult>(*session_, std::move(request), std::move(options));
+}
+
+absl::StatusOr<TensorsResult> Client::RunOp(RunOpRequest request, CallOptions options) {
+  return Run<TensorsResult>(*session_, std::move(request), std::move(options));
+}
+
+CallHandle Client::QuantizeAsync(QuantizeRequest request, Callback<QuantizeResult> done,
+                                 CallOptions options) {
+  return Start<QuantizeResult>(*session_, std::move(request), std::move(done), std::move(options));
+}
+
+CallHandle Client::DequantizeAsync(DequantizeRequest request, Callback<TensorResult> done,
+                                   CallOptions options) {
+  return Start<TensorResult>(*session_, std::move(request), std::move(done), std::move(options));
+}
+
+CallHandle Client::ScaledGemmAsync(ScaledGemmRequest request, Callback<TensorResult> done,
+                                   CallOptions options) {
+  return Start<TensorResult>(*session_, std::move(request), std::move(done), std::move(options));
+}
+
+CallHandle Client::MultiGemmAsync(MultiGemmRequest request, Callback<TensorsResult> done,
+                                  CallOptions options) {
+  return Start<TensorsResult>(*session_, std::move(request), std::move(done), std::move(options));
+}
+
+CallHandle Client::RunOpAsync(RunOpRequest request, Callback<TensorsResult> done,
+                              CallOptions options) {
+  return Start<TensorsResult>(*session_, std::move(request), std::move(done), std::move(options));
+}
+
+absl::StatusOr<WeightsInfo> Client::PutWeights(PutWeightsRequest request,
+                                               const CallOptions& options) {
+  const absl::Duration timeout = options.timeout.value_or(session_->options.upload_timeout);
+  return session_->catalog.Put(std::move(request), absl::Now() + timeout);
+}
+
+absl::Status Client::DeleteWeights(std::string_view name, const CallOptions& options) {
+  return session_->catalog.Delete(std::string(name), session_->Deadline(options));
+}
+
+absl::StatusOr<std::vector<WeightsInfo>> Client::ListWeights(const CallOptions& options) {
+  return session_->catalog.List(session_->Deadline(options));
+}
+
+absl::StatusOr<ServerInfo> Client::GetServerInfo(const CallOptions& options) {
+  return session_->catalog.GetServerInfo(session_->Deadline(options));
+}
+
+absl::StatusOr<Bytes> Client::Allocate(size_t size, std::optional<Placement> placement) {
+  if (std::cmp_greater(size, client::kMaxElements)) {
+    return absl::ResourceExhaustedError(absl::StrCat("cannot allocate ", size, " bytes"));
+  }
+  client::RegionPool& regions = session_->regions;
+  const absl::Time deadline = session_->Deadline({});
+  if (placement == Placement::kPrivate) return Bytes::Allocate(size);
+  if (!placement) {
+    std::optional<Bytes> shared = regions.TryShared(size, deadline);
+    return shared ? *std::move(shared) : Bytes::Allocate(size);
+  }
+  // Shared memory that the server has lost still serves as private memory; device memory cannot.
+  if (placement == Placement::kDevice) regions.DropLost();
+  absl::StatusOr<Bytes> bytes;
+  QMM_RETURN_IF_ERROR(client::RetryPolicy(session_->options.max_attempts, deadline).Run([&] {
+    bytes = regions.Allocate(*placement, size, deadline);
+    return client::Outcome{bytes.status()};
+  }));
+  return bytes;
+}
+
+absl::StatusOr<Tensor> Client::AllocateTensor(DType dtype, Shape shape,
+                                              std::optional<Placement> placement) {
+  const std::optional<int64_t> elements = client::CountElements(shape);
+  if (!elements) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("shape: [", absl::StrJoin(shape, ", "), "] is negative or too large"));
+  }
+  QMM_ASSIGN_OR_RETURN(Bytes values, Allocate(*elements * SizeOf(dtype), placement));
+  return Tensor{dtype, std::move(shape), std::move(values)};
+}
+
+void KeepFreedMemory() {
+#ifdef __GLIBC__
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);  // the most that glibc accepts
+  mallopt(M_TRIM_THRESHOLD, 512 << 20);
+  mallopt(M_TOP_PAD, 64 << 20);  // keeps each thread's heap whole
+#endif
+}
+
+}  // namespace qmm

@@ -1,0 +1,200 @@
+#include "client/src/connection.h"
+
+#include <utility>
+#include <vector>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "client/src/grpc_support.h"
+#include "google/protobuf/message_lite.h"
+#include "grpcpp/create_channel.h"
+#include "grpcpp/security/credentials.h"
+#include "grpcpp/support/channel_arguments.h"
+#include "grpcpp/support/proto_buffer_reader.h"
+
+namespace qmm::client {
+namespace {
+
+constexpr size_t kSmallestSharedPiece = 1024;
+
+grpc::ChannelArguments TunedArguments() {
+  grpc::ChannelArguments arguments;
+  arguments.SetMaxReceiveMessageSize(-1);  // the server has the limits
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);  // gRPC's would miss streamed calls and weights
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, (1 << 24) - 1);
+  arguments.SetInt(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 16 << 20);
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
+  arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 2000);
+  // A stream to a host that has vanished would otherwise look merely quiet.
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 30'000);
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  return arguments;
+}
+
+gpr_timespec ToGrpcTime(absl::Time time) {
+  if (time == absl::InfiniteFuture()) return gpr_inf_future(GPR_CLOCK_REALTIME);
+  return gpr_time_from_micros(absl::ToUnixMicros(time), GPR_CLOCK_REALTIME);
+}
+
+}  // namespace
+
+Connection::Connection(const ClientOptions& options, const Address& address,
+                       const std::string& target) {
+  grpc::ChannelArguments arguments = TunedArguments();
+  if (address.local) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  if (!address.single && target == address.target) {
+    // Watching health takes a draining replica out of rotation before it stops.
+    arguments.SetServiceConfigJSON(
+        absl::StrCat(R"({"healthCheckConfig": {"serviceName": ""}, "loadBalancingConfig": [{")",
+                     options.load_balancing_policy, R"(": {}}]})"));
+  }
+  std::shared_ptr<grpc::ChannelCredentials> credentials = grpc::InsecureChannelCredentials();
+  if (const auto& tls = options.tls) {
+    credentials =
+        grpc::SslCredentials({tls->root_certificates, tls->private_key, tls->certificate_chain});
+    const std::string& name = tls->server_name.empty() ? address.host : tls->server_name;
+    if (!name.empty()) arguments.SetSslTargetNameOverride(name);
+  }
+  channel = grpc::CreateCustomChannel(target, credentials, arguments);
+  if (!options.token.empty()) authorization = "Bearer " + options.token;
+}
+
+std::string MethodPath(const char* method) {
+  return absl::StrCat("/qmm.v1.QuantizedMatmul/", method);
+}
+
+void Prepare(grpc::ClientContext& context, const Connection& connection, absl::Time deadline) {
+  context.set_deadline(ToGrpcTime(deadline));
+  if (!connection.authorization.empty()) {
+    context.AddMetadata("authorization", connection.authorization);
+  }
+}
+
+grpc::ByteBuffer ToByteBuffer(const Message& message) {
+  std::vector<grpc::Slice> slices;
+  slices.reserve(message.size());
+  for (const Bytes& piece : message) {
+    if (piece.size() >= kSmallestSharedPiece) {
+      const auto release = [](void* share) { delete static_cast<Bytes*>(share); };
+      slices.emplace_back(piece.data(), piece.size(), release, new Bytes(piece));
+    } else if (!piece.empty() || slices.empty()) {
+      slices.emplace_back(piece.data(), piece.size());
+    }
+  }
+  return {slices.data(), slices.size()};
+}
+
+bool Parse(grpc::ByteBuffer& buffer, google::protobuf::MessageLite& message) {
+  grpc::ProtoBufferReader reader(&buffer);
+  return reader.status().ok() && message.ParseFromZeroCopyStream(&reader);
+}
+
+Outcome ToOutcome(const grpc::Status& status, const grpc::ClientContext& context) {
+  if (status.ok()) return {};
+  auto code = static_cast<absl::StatusCode>(status.error_code());
+  if (code == absl::StatusCode::kCancelled || code == absl::StatusCode::kUnknown) {
+    code = absl::StatusCode::kUnavailable;
+  }
+  Outcome outcome = {.status = {code, status.error_message()}, .peer = context.peer()};
+  const auto& trailers = context.GetServerTrailingMetadata();
+  const auto hint = trailers.find("grpc-retry-pushback-ms");
+  int64_t millis = 0;
+  if (hint != trailers.end() &&
+      absl::SimpleAtoi({hint->second.data(), hint->second.size()}, &millis)) {
+    outcome.retry_after = absl::Milliseconds(millis);
+  }
+  return outcome;
+}
+
+struct BlockingCall::State {
+  // Waits for the one step in progress, cancelling the call at the deadline.
+  bool Await() {
+    void* tag = nullptr;
+    bool ok = false;
+    if (queue.AsyncNext(&tag, &ok, ToGrpcTime(deadline)) == grpc::CompletionQueue::TIMEOUT) {
+      timed_out = true;
+      context.TryCancel();
+      queue.Next(&tag, &ok);
+    }
+    return ok;
+  }
+
+  absl::Time deadline;
+  grpc::CompletionQueue queue;
+  grpc::ClientContext context;
+  std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream;
+  grpc::Status status;
+  bool started = false;
+  bool timed_out = false;
+  bool finishing = false;
+  bool ended = false;
+};
+
+BlockingCall::BlockingCall(const Connection& connection, const char* method, absl::Time deadline,
+                           bool held)
+    : state_(std::make_unique<State>()) {
+  State& s = *state_;
+  s.deadline = deadline;
+  Prepare(s.context, connection, held ? absl::InfiniteFuture() : deadline);
+  s.stream =
+      grpc::GenericStub(connection.channel).PrepareCall(&s.context, MethodPath(method), &s.queue);
+  s.stream->StartCall(this);
+  s.started = s.Await();
+}
+
+BlockingCall::~BlockingCall() {
+  State& s = *state_;
+  if (!s.ended) {
+    s.context.TryCancel();
+    Finish();
+  }
+  s.queue.Shutdown();
+  s.deadline = absl::InfiniteFuture();
+  s.Await();
+}
+
+bool BlockingCall::Write(const Message& message, bool last) {
+  if (!state_->started) return false;
+  grpc::WriteOptions options;
+  if (last) options.set_last_message();
+  state_->stream->Write(ToByteBuffer(message), options, this);
+  return state_->Await();
+}
+
+bool BlockingCall::Read(google::protobuf::MessageLite& reply) {
+  if (!state_->started) return false;
+  grpc::ByteBuffer buffer;
+  state_->stream->Read(&buffer, this);
+  return state_->Await() && Parse(buffer, reply);
+}
+
+Outcome BlockingCall::Finish() {
+  State& s = *state_;
+  if (!std::exchange(s.finishing, true)) s.stream->Finish(&s.status, this);
+  if (!std::exchange(s.ended, true)) s.Await();
+  if (s.timed_out && !s.status.ok()) {
+    return {absl::DeadlineExceededError("the server did not answer by the call's deadline")};
+  }
+  return ToOutcome(s.status, s.context);
+}
+
+Outcome BlockingCall::FinishWith(google::protobuf::MessageLite& reply) {
+  const bool replied = Read(reply);
+  Outcome outcome = Finish();
+  if (outcome.status.ok() && !replied) outcome.status = MalformedReply();
+  return outcome;
+}
+
+bool BlockingCall::HasEnded() {
+  State& s = *state_;
+  if (!std::exchange(s.finishing, true)) s.stream->Finish(&s.status, this);
+  void* tag = nullptr;
+  bool ok = false;
+  s.ended = s.ended || s.queue.AsyncNext(&tag, &ok, gpr_time_0(GPR_CLOCK_MONOTONIC)) ==
+                           grpc::CompletionQueue::GOT_EVENT;
+  return s.ended;
+}
+
+}  // namespace qmm::client

@@ -1,0 +1,309 @@
+#include "client/src/dispatcher.h"
+
+#include <algorithm>
+#include <atomic>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "absl/time/clock.h"
+#include "client/src/event_loop.h"
+#include "client/src/grpc_support.h"
+#include "qmm/v1/qmm.pb.h"
+
+namespace qmm::client {
+namespace {
+
+using v1::StreamCallsRequest;
+static_assert(int{StreamCallsRequest::kQuantizeFieldNumber} == static_cast<int>(Method::kQuantize));
+static_assert(int{StreamCallsRequest::kRunOpFieldNumber} == static_cast<int>(Method::kRunOp));
+
+// An operation of `Owner` that keeps it alive until `kHandler` has run.
+template <typename Owner, void (Owner::*kHandler)(bool ok)>
+class Step final : EventLoop::Event {
+ public:
+  void* Tag(std::shared_ptr<Owner> owner) {
+    owner_ = std::move(owner);
+    return static_cast<Event*>(this);
+  }
+
+ private:
+  void Happen(bool ok) override { (std::exchange(owner_, nullptr).get()->*kHandler)(ok); }
+
+  std::shared_ptr<Owner> owner_;
+};
+
+class UnaryCall {
+ public:
+  static Canceller Start(EventLoop& loop, const Connection& connection, Dispatch dispatch) {
+    const auto call = std::make_shared<UnaryCall>(loop);
+    const auto [name, reply] = Describe(dispatch.method, call->reply_);
+    call->typed_reply_ = reply;
+    call->on_answer_ = std::move(dispatch.on_answer);
+    Prepare(call->context_, connection, dispatch.deadline);
+    if (!dispatch.traceparent.empty()) {
+      call->context_.AddMetadata("traceparent", dispatch.traceparent);
+    }
+    call->reader_ = grpc::GenericStub(connection.channel)
+                        .PrepareUnaryCall(&call->context_, MethodPath(name),
+                                          ToByteBuffer(dispatch.message), call->use_.queue());
+    call->reader_->StartCall();
+    call->reader_->Finish(&call->buffer_, &call->status_, call->finish_.Tag(call));
+    return [weak = std::weak_ptr(call)] {
+      if (const auto call = weak.lock()) call->context_.TryCancel();
+    };
+  }
+
+  explicit UnaryCall(EventLoop& loop) : use_(loop) {}
+
+ private:
+  static std::pair<const char*, google::protobuf::MessageLite*> Describe(
+      Method method, v1::StreamCallsResponse& reply) {
+    if (method == Method::kQuantize) return {"Quantize", reply.mutable_quantize()};
+    if (method == Method::kDequantize) return {"Dequantize", reply.mutable_dequantize()};
+    if (method == Method::kScaledGemm) return {"ScaledGemm", reply.mutable_scaled_gemm()};
+    if (method == Method::kMultiGemm) return {"MultiGemm", reply.mutable_multi_gemm()};
+    return {"RunOp", reply.mutable_run_op()};
+  }
+
+  void OnFinish(bool /*ok*/) {
+    Answer answer = {ToOutcome(status_, context_), &reply_};
+    const absl::Status& status = answer.status;
+    answer.settled =
+        answer.retry_after || !(absl::IsUnavailable(status) || absl::IsInternal(status) ||
+                                absl::IsDeadlineExceeded(status));
+    if (status.ok() && !Parse(buffer_, *typed_reply_)) answer.status = MalformedReply();
+    buffer_.Clear();
+    on_answer_(answer);
+  }
+
+  EventLoop::Use use_;
+  grpc::ClientContext context_;
+  std::unique_ptr<grpc::GenericClientAsyncResponseReader> reader_;
+  grpc::ByteBuffer buffer_;
+  grpc::Status status_;
+  v1::StreamCallsResponse reply_;
+  google::protobuf::MessageLite* typed_reply_ = nullptr;
+  std::function<void(const Answer&)> on_answer_;
+  Step<UnaryCall, &UnaryCall::OnFinish> finish_;
+};
+
+// One StreamCalls RPC. When it ends, so do the calls on it.
+class CallStream : public std::enable_shared_from_this<CallStream> {
+ public:
+  explicit CallStream(EventLoop& loop) : use_(loop) {}
+
+  void Start(const Connection& connection) {
+    Prepare(context_, connection, absl::InfiniteFuture());
+    stream_ = grpc::GenericStub(connection.channel)
+                  .PrepareCall(&context_, MethodPath("StreamCalls"), use_.queue());
+    stream_->StartCall(start_.Tag(shared_from_this()));
+  }
+
+  // Takes the dispatch, unless the stream has ended.
+  Canceller Send(Dispatch& dispatch) {
+    std::unique_lock lock(mutex_);
+    if (ended_) return nullptr;
+    const uint64_t tag = ++last_tag_;
+    const size_t bytes = MessageBytes(dispatch.message);
+    calls_.emplace(tag, Pending{std::move(dispatch), bytes});
+    if (!writing_) WriteNext(lock);
+    return [weak = weak_from_this(), tag] {
+      if (const auto stream = weak.lock()) stream->Withdraw(tag);
+    };
+  }
+
+  void Close() { context_.TryCancel(); }
+
+ private:
+  struct Pending {
+    Dispatch dispatch;
+    size_t bytes;
+  };
+
+  // A call that has been written stays until it is answered, since its buffers are in use.
+  void Withdraw(uint64_t tag) {
+    std::unique_lock lock(mutex_);
+    if (tag <= std::max(written_tag_, promised_tag_)) return;
+    const auto call = calls_.extract(tag);
+    lock.unlock();
+    if (call) call.mapped().dispatch.on_answer({{absl::CancelledError()}});
+  }
+
+  // Releases the lock.
+  void WriteNext(std::unique_lock<std::mutex>& lock) {
+    const auto next = calls_.upper_bound(written_tag_);
+    writing_ = next != calls_.end() && !ended_;
+    if (!writing_) return lock.unlock();
+    written_tag_ = next->first;
+    Dispatch& dispatch = next->second.dispatch;
+    WireWriter envelope;
+    envelope.Varint(StreamCallsRequest::kTagFieldNumber, written_tag_);
+    if (dispatch.deadline != absl::InfiniteFuture()) {
+      const int64_t micros = absl::ToInt64Microseconds(dispatch.deadline - absl::Now());
+      envelope.Varint(StreamCallsRequest::kTimeoutMicrosFieldNumber, std::max<int64_t>(micros, 1));
+    }
+    envelope.Header(static_cast<int>(dispatch.method), next->second.bytes);
+    Message message = std::move(dispatch.message);
+    // With another call waiting, let that one's write carry both to the socket.
+    grpc::WriteOptions options;
+    if (const auto after = std::next(next); after != calls_.end()) {
+      options.set_buffer_hint();
+      promised_tag_ = after->first;
+    }
+    lock.unlock();
+    message.insert(message.begin(), std::move(envelope).Finish().front());
+    stream_->Write(ToByteBuffer(message), options, write_.Tag(shared_from_this()));
+  }
+
+  void OnStart(bool ok) {
+    if (!ok) return OnRead(false);
+    stream_->Read(&buffer_, read_.Tag(shared_from_this()));
+    OnWrite(true);
+  }
+
+  void OnWrite(bool ok) {
+    if (!ok) return;  // the read fails too
+    std::unique_lock lock(mutex_);
+    WriteNext(lock);
+  }
+
+  void OnRead(bool ok) {
+    v1::StreamCallsResponse reply;
+    if (ok && !Parse(buffer_, reply)) {
+      ok = false;
+      Close();
+    }
+    buffer_.Clear();
+    std::unique_lock lock(mutex_);
+    if (!ok) {
+      ended_ = true;
+      lock.unlock();
+      return stream_->Finish(&status_, finish_.Tag(shared_from_this()));
+    }
+    const auto call = calls_.extract(reply.tag());
+    lock.unlock();
+    stream_->Read(&buffer_, read_.Tag(shared_from_this()));
+    if (call) call.mapped().dispatch.on_answer(ToAnswer(reply));
+  }
+
+  Answer ToAnswer(v1::StreamCallsResponse& reply) const {
+    if (!reply.has_error()) return {{}, &reply};
+    const v1::CallError& error = reply.error();
+    Answer answer = {{.status = {static_cast<absl::StatusCode>(error.code()), error.message()},
+                      .peer = context_.peer()}};
+    if (answer.status.ok()) answer.status = MalformedReply();
+    if (error.retry_after_millis() != 0) {
+      answer.retry_after = absl::Milliseconds(error.retry_after_millis());
+    }
+    return answer;
+  }
+
+  void OnFinish(bool /*ok*/) {
+    std::unique_lock lock(mutex_);
+    const std::map<uint64_t, Pending> calls = std::exchange(calls_, {});
+    const uint64_t written_tag = written_tag_;
+    lock.unlock();
+
+    const Outcome outcome = ToOutcome(status_, context_);
+    size_t largest = 0;
+    for (const auto& [tag, call] : calls) largest = std::max(largest, call.bytes);
+    for (const auto& [tag, call] : calls) {
+      Answer answer = {outcome, nullptr, /*settled=*/tag > written_tag};
+      // An oversized message ends its stream, through no fault of the other calls on it.
+      if (outcome.status.ok() ||
+          (absl::IsResourceExhausted(outcome.status) && call.bytes < largest)) {
+        answer.status = absl::UnavailableError("the stream ended before the call was answered");
+      }
+      call.dispatch.on_answer(answer);
+    }
+  }
+
+  EventLoop::Use use_;
+  grpc::ClientContext context_;
+  std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream_;
+  grpc::ByteBuffer buffer_;
+  grpc::Status status_;
+  Step<CallStream, &CallStream::OnStart> start_;
+  Step<CallStream, &CallStream::OnWrite> write_;
+  Step<CallStream, &CallStream::OnRead> read_;
+  Step<CallStream, &CallStream::OnFinish> finish_;
+
+  std::mutex mutex_;                   // guards the rest
+  std::map<uint64_t, Pending> calls_;  // unanswered; those past written_tag_ are also unsent
+  uint64_t last_tag_ = 0;
+  uint64_t written_tag_ = 0;
+  uint64_t promised_tag_ = 0;  // whose write is to flush the one before it
+  bool writing_ = true;        // or still starting
+  bool ended_ = false;
+};
+
+// A connection and its stream, opened when first needed and again after it ends.
+struct Lane {
+  Lane(const ClientOptions& options, const Address& address) : connection(options, address) {}
+
+  Canceller SendStreamed(EventLoop& loop, Dispatch& dispatch) {
+    std::unique_lock lock(mutex);
+    const std::shared_ptr<CallStream> current = stream.lock();
+    if (current != nullptr) {
+      lock.unlock();
+      if (Canceller canceller = current->Send(dispatch)) return canceller;
+      lock.lock();
+      if (stream.lock() == current) stream.reset();
+      lock.unlock();
+      return SendStreamed(loop, dispatch);
+    }
+    const auto fresh = std::make_shared<CallStream>(loop);
+    Canceller canceller = fresh->Send(dispatch);
+    fresh->Start(connection);
+    stream = fresh;
+    return canceller;
+  }
+
+  const Connection connection;
+  std::mutex mutex;
+  std::weak_ptr<CallStream> stream;
+};
+
+int DefaultThreads() { return std::clamp<int>(std::thread::hardware_concurrency() / 4, 1, 4); }
+
+}  // namespace
+
+struct Dispatcher::State {
+  State(const ClientOptions& options, const Address& address)
+      : single_server(address.single),
+        loop(options.threads > 0 ? options.threads : DefaultThreads()) {
+    for (int i = 0; i < 2 * options.connections; ++i) lanes.emplace_back(options, address);
+  }
+
+  const bool single_server;
+  std::deque<Lane> lanes;  // for small calls and large ones, alternately
+  std::atomic<size_t> sent[2] = {};
+  EventLoop loop;
+};
+
+Dispatcher::Dispatcher(const ClientOptions& options, const Address& address)
+    : state_(std::make_unique<State>(options, address)) {}
+
+Dispatcher::~Dispatcher() {
+  for (Lane& lane : state_->lanes) {
+    const std::lock_guard lock(lane.mutex);
+    if (const auto stream = lane.stream.lock()) stream->Close();
+  }
+}
+
+Canceller Dispatcher::Send(Dispatch dispatch) {
+  State& s = *state_;
+  const bool large = MessageBytes(dispatch.message) > kLargeBytes;
+  const size_t turn = s.sent[large].fetch_add(1, std::memory_order_relaxed);
+  Lane& lane = s.lanes[(2 * turn + large) % s.lanes.size()];
+  // A stream is cheaper for each call, but stays with one replica and sends in single file.
+  const bool streamed = dispatch.transport == Transport::kAuto
+                            ? s.single_server && !large
+                            : dispatch.transport == Transport::kStream;
+  if (streamed && dispatch.traceparent.empty()) return lane.SendStreamed(s.loop, dispatch);
+  return UnaryCall::Start(s.loop, lane.connection, std::move(dispatch));
+}
+
+}  // namespace qmm::client

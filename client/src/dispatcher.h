@@ -1,0 +1,57 @@
+// Carries serialized calls to the server, as RPCs or on streams, and their answers back.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "client/src/address.h"
+#include "client/src/retry.h"
+#include "client/src/wire_writer.h"
+#include "qmm/client.h"
+
+namespace qmm::v1 {
+class StreamCallsResponse;
+}
+
+namespace qmm::client {
+
+// Messages beyond this size keep to connections of their own, so as not to delay small ones.
+inline constexpr size_t kLargeBytes = 64 << 10;
+
+// Numbered as the fields of StreamCallsRequest.
+enum class Method { kQuantize = 3, kDequantize, kScaledGemm, kMultiGemm, kRunOp };
+
+struct Answer : Outcome {
+  v1::StreamCallsResponse* reply = nullptr;  // when the status is OK; the receiver may gut it
+  bool settled = true;  // false if the server may yet write to the call's outputs
+};
+
+struct Dispatch {
+  Method method;
+  Message message;
+  Transport transport;
+  absl::Time deadline;
+  std::string traceparent;
+  // Runs once, when gRPC or the server is done with the call, which may be after the deadline.
+  std::function<void(const Answer&)> on_answer;
+};
+
+// Hastens a call's answer, where that is possible. Harmless after it.
+using Canceller = std::function<void()>;
+
+// Thread-safe.
+class Dispatcher {
+ public:
+  Dispatcher(const ClientOptions& options, const Address& address);
+  // Ends the streams and waits for every answer, so cancel the calls first.
+  ~Dispatcher();
+
+  Canceller Send(Dispatch dispatch);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace qmm::client

@@ -1,0 +1,31 @@
+// Between the client's types and gRPC's.
+#pragma once
+
+#include <string>
+
+#include "client/src/connection.h"
+#include "grpcpp/channel.h"
+#include "grpcpp/client_context.h"
+#include "grpcpp/generic/generic_stub.h"
+#include "grpcpp/support/byte_buffer.h"
+
+namespace qmm::client {
+
+std::string MethodPath(const char* method);
+
+void Prepare(grpc::ClientContext& context, const Connection& connection, absl::Time deadline);
+
+// Shares the message's larger pieces; copies none of them.
+grpc::ByteBuffer ToByteBuffer(const Message& message);
+
+// Copies each tensor once, from gRPC's pieces into contiguous memory.
+bool Parse(grpc::ByteBuffer& buffer, google::protobuf::MessageLite& message);
+
+// A call that its connection or a stopping server cut off is UNAVAILABLE.
+Outcome ToOutcome(const grpc::Status& status, const grpc::ClientContext& context);
+
+inline absl::Status MalformedReply() {
+  return absl::InternalError("the server's reply is missing or malformed");
+}
+
+}  // namespace qmm::client

@@ -1,0 +1,95 @@
+// Memory that the server shares with this process, and the pool that tensors are cut from.
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "client/src/connection.h"
+#include "client/src/mapping.h"
+
+namespace qmm::client {
+
+// Lives while its pool or any of its bytes do, and the server keeps its side as long. Thread-safe.
+class Region : public std::enable_shared_from_this<Region> {
+ public:
+  struct Parts {
+    uint64_t pool_id;
+    Placement placement;
+    size_t size;
+    std::string handle;
+    std::unique_ptr<BlockingCall> lease;  // the OpenRegion call
+    std::unique_ptr<Mapping> mapping;     // last, so that it goes before the server frees it
+  };
+
+  explicit Region(Parts parts) : parts_(std::move(parts)), free_{{0, parts_.size}} {}
+
+  static Region* Of(const Bytes& bytes) { return bytes.region_; }
+
+  Placement placement() const { return parts_.placement; }
+  uint64_t pool_id() const { return parts_.pool_id; }
+  const std::string& handle() const { return parts_.handle; }
+  const Mapping& mapping() const { return *parts_.mapping; }
+  size_t OffsetOf(const Bytes& bytes) const { return bytes.data() - mapping().data(); }
+
+  // The first free range that fits. It is free again when the last view of it goes.
+  std::optional<Bytes> Allocate(size_t size);
+
+  // Allocates no more, because the server may yet write to a range whose call was abandoned.
+  void Retire() { retired_ = true; }
+  bool retired() const { return retired_; }
+
+  // Whether the server has let go of its side: as last seen, and as of now.
+  bool lost() const { return lost_; }
+  bool CheckLost();
+
+ private:
+  void Free(size_t offset, size_t size);
+
+  const Parts parts_;
+  std::atomic<bool> retired_ = false;
+  std::atomic<bool> lost_ = false;
+  std::mutex mutex_;               // guards the lease and free_
+  std::map<size_t, size_t> free_;  // sizes by offset; no two ranges touch
+};
+
+// Thread-safe.
+class RegionPool {
+ public:
+  RegionPool(const ClientOptions& options, const Address& address);
+
+  absl::StatusOr<Bytes> Allocate(Placement placement, size_t size, absl::Time deadline);
+
+  // Shared memory if it is to be had. A refusal is remembered for a while, so this is cheap.
+  std::optional<Bytes> TryShared(size_t size, absl::Time deadline);
+
+  // Whether a call can name these bytes, rather than carry them.
+  bool Reaches(const Bytes& bytes) const;
+
+  // Looks for regions that the server has let go of, so as not to allocate from them.
+  void DropLost();
+
+ private:
+  std::optional<Bytes> AllocateFromOpen(Placement placement, size_t size);
+  absl::StatusOr<std::shared_ptr<Region>> Open(Placement placement, size_t size,
+                                               absl::Time deadline);
+  template <typename Predicate>
+  void Drop(Predicate unwanted);
+
+  const ClientOptions& options_;
+  const Address& address_;
+  const uint64_t id_;
+  const Connection connection_;
+
+  std::timed_mutex growth_mutex_;  // held to open a region, and taken before mutex_
+  size_t growth_bytes_;
+  std::mutex mutex_;  // guards the rest
+  std::vector<std::shared_ptr<Region>> regions_;
+  absl::Time refused_until_ = absl::InfinitePast();
+};
+
+}  // namespace qmm::client

@@ -1,0 +1,32 @@
+// Turns replies into results. Inline tensors take over the strings that they were parsed into.
+#pragma once
+
+#include <span>
+#include <variant>
+
+#include "absl/status/statusor.h"
+#include "client/src/dispatcher.h"
+#include "qmm/calls.h"
+
+namespace qmm::v1 {
+class GetServerInfoResponse;
+class WeightsInfo;
+}  // namespace qmm::v1
+
+namespace qmm::client {
+
+using Result = std::variant<QuantizeResult, TensorResult, TensorsResult>;
+
+// Where one output of a call goes. Either may be empty.
+struct OutputSlot {
+  Bytes given;  // where the caller wants it
+  Bytes slice;  // where the server was asked to write it
+};
+
+absl::StatusOr<Result> ReadResult(Method method, v1::StreamCallsResponse& reply,
+                                  std::span<const OutputSlot> slots);
+
+WeightsInfo ReadWeightsInfo(const v1::WeightsInfo& wire);
+ServerInfo ReadServerInfo(const v1::GetServerInfoResponse& wire);
+
+}  // namespace qmm::client

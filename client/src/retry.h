@@ -1,0 +1,64 @@
+// When a failed call is worth sending again. Every call is idempotent, so that is always safe.
+#pragma once
+
+#include <algorithm>
+#include <optional>
+#include <random>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/time/clock.h"
+#include "absl/time/time.h"
+
+namespace qmm::client {
+
+// How one attempt at a call ended.
+struct Outcome {
+  absl::Status status;
+  std::optional<absl::Duration> retry_after;  // the server's hint; negative means never
+  std::string peer;                           // of a failed attempt: the replica, as a gRPC target
+};
+
+class RetryPolicy {
+ public:
+  RetryPolicy(int max_attempts, absl::Time deadline)
+      : attempts_left_(max_attempts - 1), deadline_(deadline) {}
+
+  // The time of the next attempt, if there is to be one.
+  std::optional<absl::Time> Next(const Outcome& outcome) {
+    if (outcome.status.ok() || attempts_left_-- <= 0) return std::nullopt;
+    // Jitter keeps the callers that failed together from coming back together.
+    thread_local std::minstd_rand random(std::random_device{}());
+    const double jitter = std::uniform_real_distribution(0.0, 0.5)(random);
+    absl::Duration delay;
+    if (outcome.retry_after) {
+      delay = *outcome.retry_after * (1 + jitter);
+    } else if (absl::IsUnavailable(outcome.status)) {
+      delay = backoff_ * (1 - jitter);
+      backoff_ = std::min(backoff_ * 3, absl::Seconds(1));
+    } else {
+      return std::nullopt;
+    }
+    const absl::Time next = absl::Now() + delay;
+    if (delay < absl::ZeroDuration() || next >= deadline_) return std::nullopt;
+    return next;
+  }
+
+  // Runs `attempt`, which returns an Outcome, until it need not or may not run again.
+  template <typename Attempt>
+  absl::Status Run(Attempt attempt) {
+    while (true) {
+      const Outcome outcome = attempt();
+      const std::optional<absl::Time> next = Next(outcome);
+      if (!next) return outcome.status;
+      absl::SleepFor(*next - absl::Now());
+    }
+  }
+
+ private:
+  int attempts_left_;
+  absl::Time deadline_;
+  absl::Duration backoff_ = absl::Milliseconds(5);
+};
+
+}  // namespace qmm::client

@@ -1,0 +1,55 @@
+#include "client/src/scheduler.h"
+
+#include <algorithm>
+
+#include "absl/time/clock.h"
+
+namespace qmm::client {
+
+Scheduler::Ticket Scheduler::At(absl::Time time, std::function<void()> task) {
+  const std::lock_guard lock(mutex_);
+  const Ticket ticket = {time, ++issued_};
+  tasks_.emplace(ticket, std::move(task));
+  if (time < wake_time_) {
+    wake_time_ = time;
+    changed_.notify_one();
+  }
+  return ticket;
+}
+
+void Scheduler::Cancel(const Ticket& ticket) {
+  std::unique_lock lock(mutex_);
+  const auto cancelled = tasks_.extract(ticket);
+  lock.unlock();  // before the task's captures are destroyed
+}
+
+void Scheduler::Stop() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopped_ = true;
+  }
+  changed_.notify_one();
+  if (thread_.joinable()) thread_.join();
+}
+
+void Scheduler::Run() {
+  on_client_thread = true;
+  std::unique_lock lock(mutex_);
+  while (!stopped_) {
+    const absl::Time now = absl::Now();
+    const absl::Time next = tasks_.empty() ? absl::InfiniteFuture() : tasks_.begin()->first.first;
+    if (next > now) {
+      // Waking each second spares most calls the cost of waking this thread for their deadline.
+      wake_time_ = std::min(next, now + absl::Seconds(1));
+      changed_.wait_for(lock, absl::ToChronoNanoseconds(wake_time_ - now));
+      continue;
+    }
+    auto due = tasks_.extract(tasks_.begin());
+    lock.unlock();
+    due.mapped()();
+    due = {};
+    lock.lock();
+  }
+}
+
+}  // namespace qmm::client

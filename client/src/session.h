@@ -1,0 +1,45 @@
+// Everything that a Client owns.
+#pragma once
+
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <unordered_set>
+#include <utility>
+
+#include "client/src/address.h"
+#include "client/src/catalog.h"
+#include "client/src/dispatcher.h"
+#include "client/src/region.h"
+#include "client/src/scheduler.h"
+
+namespace qmm::client {
+
+struct Session {
+  Session(ClientOptions client_options, Address server)
+      : options(std::move(client_options)), address(std::move(server)) {}
+
+  // Cancels the calls and waits for them. Due before destruction.
+  void Close();
+
+  absl::Time Deadline(const CallOptions& call) const {
+    return absl::Now() + call.timeout.value_or(options.timeout);
+  }
+
+  const ClientOptions options;
+  const Address address;
+  RegionPool regions{options, address};
+  Catalog catalog{options, address};
+
+  std::mutex mutex;  // guards `calls` and `closing`
+  std::condition_variable idle;
+  std::unordered_set<std::shared_ptr<Call>> calls;  // until their callbacks have returned
+  bool closing = false;
+
+  Scheduler timers;   // deadlines and cancellations, which never wait
+  Scheduler retries;  // may wait for a region
+  Scheduler repairs;  // may wait for an upload
+  Dispatcher dispatcher{options, address};
+};
+
+}  // namespace qmm::client
