@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "client/src/reply_reader.h"
 #include "client/src/request_writer.h"
+#include "google/protobuf/wrappers.pb.h"
 #include "kernels/plugin/status_macros.h"
 #include "qmm/v1/qmm.pb.h"
 
@@ -154,6 +155,14 @@ absl::StatusOr<ServerInfo> Catalog::GetServerInfo(absl::Time deadline) {
     return Ask(queries_, "GetServerInfo", {}, deadline, reply);
   }));
   return ReadServerInfo(reply);
+}
+
+absl::Status Catalog::CheckHealth(absl::Time deadline) {
+  constexpr int kServing = 1;
+  google::protobuf::Int32Value reply;  // on the wire, the same as a HealthCheckResponse
+  QMM_RETURN_IF_ERROR(Ask(queries_, "/grpc.health.v1.Health/Check", {}, deadline, reply).status);
+  if (reply.value() == kServing) return absl::OkStatus();
+  return absl::UnavailableError("the server is up but not serving");
 }
 
 std::string Catalog::DigestOf(const std::string& name) {

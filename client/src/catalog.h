@@ -23,6 +23,7 @@ class Catalog {
   absl::Status Delete(const std::string& name, absl::Time deadline);
   absl::StatusOr<std::vector<WeightsInfo>> List(absl::Time deadline);
   absl::StatusOr<ServerInfo> GetServerInfo(absl::Time deadline);
+  absl::Status CheckHealth(absl::Time deadline);
 
   // Of this client's latest upload under the name; empty if there was none.
   std::string DigestOf(const std::string& name);

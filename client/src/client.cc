@@ -171,6 +171,10 @@ absl::StatusOr<ServerInfo> Client::GetServerInfo(const CallOptions& options) {
   return session_->catalog.GetServerInfo(session_->Deadline(options));
 }
 
+absl::Status Client::CheckHealth(const CallOptions& options) {
+  return session_->catalog.CheckHealth(session_->Deadline(options));
+}
+
 absl::StatusOr<Bytes> Client::Allocate(size_t size, std::optional<Placement> placement) {
   if (std::cmp_greater(size, client::kMaxElements)) {
     return absl::ResourceExhaustedError(absl::StrCat("cannot allocate ", size, " bytes"));

@@ -62,7 +62,7 @@ Connection::Connection(const ClientOptions& options, const Address& address,
 }
 
 std::string MethodPath(const char* method) {
-  return absl::StrCat("/qmm.v1.QuantizedMatmul/", method);
+  return method[0] == '/' ? method : absl::StrCat("/qmm.v1.QuantizedMatmul/", method);
 }
 
 void Prepare(grpc::ClientContext& context, const Connection& connection, absl::Time deadline) {

@@ -11,6 +11,7 @@
 
 namespace qmm::client {
 
+// Of one of this service's methods; another service's is given as its path.
 std::string MethodPath(const char* method);
 
 void Prepare(grpc::ClientContext& context, const Connection& connection, absl::Time deadline);

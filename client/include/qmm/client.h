@@ -126,6 +126,9 @@ class Client {
   absl::StatusOr<std::vector<WeightsInfo>> ListWeights(const CallOptions& options = {});
   absl::StatusOr<ServerInfo> GetServerInfo(const CallOptions& options = {});
 
+  // UNAVAILABLE unless the server says that it is ready. Asks once, and needs no token.
+  absl::Status CheckHealth(const CallOptions& options = {});
+
   // Memory from a pool, not cleared, that calls use in place. Without a placement it is shared if
   // the server offers that, and private if not. kShared and kDevice need one server, on this host,
   // that runs with --allow_shared_memory.
