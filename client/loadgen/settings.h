@@ -1,0 +1,92 @@
+// What a run of the load generator is asked to do.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "qmm/client.h"
+
+namespace qmm::loadgen {
+
+enum class Rpc { kGemm, kQuantize };
+
+// A transport as --transport names it: how calls travel and where their tensors are.
+struct Route {
+  std::string_view name;
+  Transport transport;
+  Placement placement;
+};
+
+struct GemmShape {
+  int64_t m = 0;
+  int64_t n = 0;  // 0 if the shape is only for Quantize
+  int64_t k = 0;
+  double share = 1;  // of the mix
+};
+
+// The linear layers of a decoder block with grouped-query attention and a gated feed-forward.
+struct Model {
+  std::string_view name;
+  int64_t hidden;
+  int64_t key_value;
+  int64_t feed_forward;
+};
+
+struct Preset {
+  std::string name;
+  Model model;
+  int64_t tokens;
+};
+
+// Every combination of a shape or preset, an RPC, a format and a route is in the mix.
+struct Mix {
+  std::vector<GemmShape> shapes;
+  std::vector<Preset> presets;
+  int layers = 1;
+  std::vector<Rpc> rpcs;
+  std::vector<FormatPair> pairs;  // empty for all that the server serves
+  std::vector<Route> routes;
+  DType dtype = DType::kBF16;
+  DType output_dtype = DType::kBF16;
+  Priority priority = Priority::kNormal;
+  uint64_t seed = 0;
+};
+
+// A closed loop of `concurrency` callers, or with a rate an open loop.
+struct Load {
+  int concurrency = 0;
+  double rate = 0;
+};
+
+struct Settings {
+  ClientOptions client;
+  Mix mix;
+
+  std::vector<Load> loads;
+  std::optional<absl::Duration> max_p99;  // search for a rate, starting from the first load
+  bool poisson = false;
+  int max_in_flight = 0;
+  absl::Duration warmup;
+  absl::Duration duration;
+
+  double verify_budget = 0;
+  double cancel_fraction = 0;
+  std::optional<absl::Duration> churn_interval;
+  std::set<absl::StatusCode> tolerated;
+
+  bool progress = false;
+  std::string json_path;
+  std::string csv_path;
+  std::string html_path;
+};
+
+// Call after absl::ParseCommandLine.
+absl::StatusOr<Settings> SettingsFromFlags();
+
+}  // namespace qmm::loadgen

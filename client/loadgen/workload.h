@@ -1,0 +1,67 @@
+// The requests that a mix stands for, with their tensors made and their weights on the server.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "client/loadgen/expectation.h"
+#include "client/loadgen/settings.h"
+
+namespace qmm::loadgen {
+
+// A kind of request: a chain of calls, each taking the first product of the one before.
+struct Operation {
+  struct Input {
+    Tensor tensor;
+    Expectation first_answer;
+  };
+
+  std::string name;
+  double share;
+  Transport transport;
+  std::vector<Step> steps;
+  std::vector<Input> inputs;  // several, so that an answer given to the wrong call shows
+  double flops = 0;
+};
+
+class Workload {
+ public:
+  static absl::StatusOr<std::unique_ptr<Workload>> Create(Client& client, const ServerInfo& server,
+                                                          const Settings& settings);
+  // Deletes the weights.
+  ~Workload();
+
+  const std::vector<Operation>& operations() const { return operations_; }
+  Leeway leeway() const { return leeway_; }
+
+  // Thread-safe.
+  CallHandle Send(const Step& step, const Tensor& input, CallOptions options,
+                  std::function<void(absl::StatusOr<Answer>)> done) const;
+
+  // Replaces the next weights in turn by their negatives or back, and adds and deletes a copy.
+  absl::Status Churn();
+
+ private:
+  Workload(Client& client, const ServerInfo& server, const Settings& settings);
+  absl::Status AddShape(const GemmShape& shape, Rpc rpc, const Route& route);
+  absl::Status AddPreset(const Preset& preset, const Route& route);
+  absl::Status AddOperation(Operation operation, int64_t rows, int64_t cols, const Route& route);
+  absl::StatusOr<ResidentWeights> Upload(Format format, int64_t rows, int64_t cols, int copy);
+
+  Client& client_;
+  const ServerInfo& server_;
+  const Mix& mix_;
+  const std::vector<FormatPair> pairs_;
+  const Leeway leeway_;
+  const std::string prefix_;  // of this run's weights
+  Random random_;
+  std::map<std::tuple<Format, int64_t, int64_t, int>, ResidentWeights> weights_;
+  std::vector<Operation> operations_;
+  size_t churns_ = 0;
+};
+
+}  // namespace qmm::loadgen
