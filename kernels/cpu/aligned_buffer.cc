@@ -1,0 +1,29 @@
+#include "kernels/cpu/aligned_buffer.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <new>
+
+namespace qmm::cpu {
+
+void* AllocateAligned(int64_t bytes) {
+  constexpr int64_t kHugePage = 2 << 20;
+  const bool huge = bytes >= kHugePage;
+  void* data = nullptr;
+  if (posix_memalign(&data, huge ? kHugePage : 256, std::max<int64_t>(bytes, 1)) != 0) {
+    throw std::bad_alloc();
+  }
+  // Only whole huge pages, so that no more is resident than was asked for. A refusal is harmless.
+  if (huge) madvise(data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  return data;
+}
+
+void AlignedBuffer::Reserve(int64_t bytes) {
+  if (bytes <= capacity()) return;
+  data_.reset();
+  data_.reset(AllocateAligned(bytes));
+  capacity_ = bytes;
+}
+
+}  // namespace qmm::cpu

@@ -1,0 +1,34 @@
+// Uninitialized memory for vectors to work on.
+#pragma once
+
+#include <cstdint>
+#include <cstdlib>
+#include <memory>
+
+namespace qmm::cpu {
+
+// Aligned to 256 bytes, on huge pages when large, and released by std::free. Throws std::bad_alloc.
+void* AllocateAligned(int64_t bytes);
+
+class AlignedBuffer {
+ public:
+  // Keeps the memory that it has if that is enough, and its contents only then.
+  void Reserve(int64_t bytes);
+
+  int64_t capacity() const { return data_ == nullptr ? 0 : capacity_; }
+
+  template <typename T>
+  T* as() const {
+    return static_cast<T*>(data_.get());
+  }
+
+ private:
+  struct Free {
+    void operator()(void* data) const { std::free(data); }
+  };
+
+  std::unique_ptr<void, Free> data_;
+  int64_t capacity_ = 0;
+};
+
+}  // namespace qmm::cpu

@@ -1,0 +1,174 @@
+// The two ways to multiply, each with decoders that turn packed weights into its operands.
+//
+// A decoder takes one vector of codes, which holds four wire bytes from each of kLanes columns, and
+// gives kWords vectors with a column in each lane, in order of K. `Place` is its inverse: it puts a
+// column's four bytes wherever makes decoding cheapest.
+#include <array>
+#include <cstdint>
+#include <cstring>
+
+#include "kernels/formats/codec.h"
+
+#if defined(QMM_CPU_ARITHMETIC_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef QMM_CPU_ARITHMETIC_INL_H
+#undef QMM_CPU_ARITHMETIC_INL_H
+#else
+#define QMM_CPU_ARITHMETIC_INL_H
+#endif
+
+#include "kernels/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace qmm::cpu::HWY_NAMESPACE {
+
+// Bits kShift and up of each code's value as a float32, repeating to fill the table.
+template <class Type, typename T, int kSize, int kShift>
+alignas(64) inline constexpr std::array<T, kSize> kValueBits = [] {
+  std::array<T, kSize> table;
+  for (int code = 0; code < kSize; ++code) {
+    table[code] = static_cast<T>(ToBits(Type::Decode(code)) >> kShift);
+  }
+  return table;
+}();
+
+inline void PlaceHalves(uint32_t word, uint8_t* first, int distance) {
+  const uint16_t halves[] = {static_cast<uint16_t>(word), static_cast<uint16_t>(word >> 16)};
+  std::memcpy(first, &halves[0], 2);
+  std::memcpy(first + distance, &halves[1], 2);
+}
+
+// So that InterleaveLower finds every column's first two bytes, and InterleaveUpper its last two.
+inline void PlaceForInterleave(uint32_t word, int lane, uint8_t* vector) {
+  PlaceHalves(word, vector + lane / 4 * 16 + lane % 4 * 2, 8);
+}
+
+// Fused multiply-adds on float32, which every target has.
+struct Float32Arithmetic {
+  static constexpr int kOperandsPerWord = 1;
+
+  static HWY_INLINE Floats MulAdd(Floats a, Floats b, Floats sum) { return hn::MulAdd(a, b, sum); }
+
+  // By way of F16.
+  struct Fp8 {
+    static constexpr int kWords = 4;
+    static constexpr float kGain = kE4M3Gain;
+
+    static void Place(uint32_t word, int lane, uint8_t* vector) {
+      PlaceHalves(word, vector + 2 * lane, kVectorBytes / 2);
+    }
+
+    static HWY_INLINE void Decode(Bytes codes, Floats* words) {
+      const Shorts pairs = hn::BitCast(kI16, codes);
+      const Shorts fields = hn::Set(kI16, kE4M3FieldsInF16);
+      const Shorts even = hn::And(hn::ShiftRight<1>(hn::ShiftLeft<8>(pairs)), fields);
+      const Shorts odd = hn::And(hn::ShiftRight<1>(pairs), fields);
+      words[0] = FromF16(hn::LowerHalf(kNarrow<int16_t>, even));
+      words[1] = FromF16(hn::LowerHalf(kNarrow<int16_t>, odd));
+      words[2] = FromF16(hn::UpperHalf(kNarrow<int16_t>, even));
+      words[3] = FromF16(hn::UpperHalf(kNarrow<int16_t>, odd));
+    }
+  };
+
+  struct Fp4 {
+    static constexpr int kWords = 8;
+    static constexpr float kGain = 1.0f;
+
+#if QMM_AVX512
+    static void Place(uint32_t word, int lane, uint8_t* vector) {
+      std::memcpy(vector + 4 * lane, &word, 4);
+    }
+
+    // All 16 values fit one register. Highway's lookup does not promise to ignore the upper bits.
+    static HWY_INLINE void Decode(Bytes codes, Floats* words) {
+      const Floats values = AsFloats(hn::Load(kU32, kValueBits<E2M1, uint32_t, 16, 0>.data()));
+      for (int i = 0; i < kWords; ++i) {
+        words[i] = Floats{_mm512_permutexvar_ps(AsInts(codes).raw, values.raw)};
+        codes = hn::BitCast(kU8, ShiftInZeros<4>(AsInts(codes)));
+      }
+    }
+#else
+    static void Place(uint32_t word, int lane, uint8_t* vector) {
+      PlaceForInterleave(word, lane, vector);
+    }
+
+    // Two byte shuffles give the halves of a BF16.
+    static HWY_INLINE void Decode(Bytes codes, Floats* words) {
+      const Bytes nibbles[] = {hn::And(codes, hn::Set(kU8, 0xF)), hn::ShiftRight<4>(codes)};
+      for (int odd = 0; odd < 2; ++odd) {
+        const Bytes low = LookUp(kValueBits<E2M1, uint8_t, 16, 16>.data(), nibbles[odd]);
+        const Bytes high = LookUp(kValueBits<E2M1, uint8_t, 16, 24>.data(), nibbles[odd]);
+        const Ints pairs[] = {AsInts(hn::InterleaveLower(kU8, low, high)),
+                              AsInts(hn::InterleaveUpper(kU8, low, high))};
+        for (int half = 0; half < 2; ++half) {
+          words[4 * half + odd] = AsFloats(hn::ShiftLeft<16>(pairs[half]));
+          words[4 * half + odd + 2] = AsFloats(hn::And(pairs[half], Splat(0xFFFF0000)));
+        }
+      }
+    }
+#endif
+  };
+};
+
+#if QMM_AVX512
+// Dot products of BF16 pairs into float32, twice as fast as Float32Arithmetic on AMD's cores. Every
+// operand is exact in BF16, and tame rows never reach the subnormals that the instruction flushes.
+// It needs AVX512_BF16 and AVX512_VBMI, for which Highway 1.0.3 has no target, hence the assembly.
+struct BF16Arithmetic {
+  static constexpr int kOperandsPerWord = 2;
+
+  static HWY_INLINE Floats MulAdd(Floats a, Floats b, Floats sum) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+    return sum;
+  }
+
+  struct Fp8 {
+    static constexpr int kWords = 2;
+    static constexpr float kGain = 1.0f;
+
+    static void Place(uint32_t word, int lane, uint8_t* vector) {
+      PlaceForInterleave(word, lane, vector);
+    }
+
+    // One byte of each magnitude's value, from a table of all 128.
+    template <int kShift>
+    static HWY_INLINE Bytes ValueByte(Bytes codes) {
+      const uint8_t* table = kValueBits<E4M3, uint8_t, 128, kShift>.data();
+      asm("vpermi2b %2, %1, %0"
+          : "+v"(codes.raw)
+          : "v"(hn::Load(kU8, table).raw), "v"(hn::Load(kU8, table + 64).raw));
+      return codes;
+    }
+
+    static HWY_INLINE void Decode(Bytes codes, Floats* words) {
+      const Bytes low = ValueByte<16>(codes);
+      const Bytes high = hn::OrAnd(ValueByte<24>(codes), codes, hn::Set(kU8, 0x80));
+      words[0] = AsFloats(hn::InterleaveLower(kU8, low, high));
+      words[1] = AsFloats(hn::InterleaveUpper(kU8, low, high));
+    }
+  };
+
+  struct Fp4 {
+    static constexpr int kWords = 4;
+    static constexpr float kGain = 1.0f;
+
+    // Even nibbles go to the lower half of the lane, and odd ones to the upper.
+    static void Place(uint32_t word, int lane, uint8_t* vector) {
+      word = _pext_u32(word, 0x0F0F0F0F) | _pext_u32(word, 0xF0F0F0F0) << 16;
+      std::memcpy(vector + 4 * lane, &word, 4);
+    }
+
+    static HWY_INLINE void Decode(Bytes codes, Floats* words) {
+      const auto values = hn::Load(kU16, kValueBits<E2M1, uint16_t, 32, 16>.data());
+      for (int i = 0; i < kWords; ++i) {
+        words[i] = AsFloats(Ints{_mm512_permutexvar_epi16(codes.raw, values.raw)});
+        codes = hn::BitCast(kU8, ShiftInZeros<4>(AsInts(codes)));
+      }
+    }
+  };
+};
+#endif
+
+}  // namespace qmm::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,89 @@
+#include "kernels/cpu/thread_pool.h"
+
+#include <pthread.h>
+
+#include <chrono>
+
+#include "hwy/cache_control.h"
+
+namespace qmm::cpu {
+namespace {
+
+// About what it costs to sleep and wake. It bridges the loops of a call, and calls back to back.
+constexpr std::chrono::microseconds kSpinTime(50);
+
+}  // namespace
+
+void ThreadPool::Signal::Await(absl::FunctionRef<bool()> ready) {
+  const auto give_up = std::chrono::steady_clock::now() + kSpinTime;
+  do {
+    if (ready()) return;
+    hwy::Pause();
+  } while (std::chrono::steady_clock::now() < give_up);
+
+  std::unique_lock lock(mutex_);
+  ++sleepers_;
+  changed_.wait(lock, ready);
+  --sleepers_;
+}
+
+void ThreadPool::Signal::Wake(int64_t threads) {
+  const int sleepers = sleepers_;
+  if (sleepers == 0) return;
+  // A thread that is counted but not yet waiting holds the lock.
+  mutex_.lock();
+  mutex_.unlock();
+  if (threads >= sleepers) return changed_.notify_all();
+  while (threads-- > 0) changed_.notify_one();
+}
+
+void ThreadPool::Loop::Run(int thread) {
+  for (int64_t index = next++; index < count; index = next++) body(index, thread);
+}
+
+ThreadPool::ThreadPool(int threads) {
+  try {
+    for (int thread = 1; thread < threads; ++thread) {
+      workers_.emplace_back(&ThreadPool::Work, this, thread);
+    }
+  } catch (...) {
+    Stop();
+    throw;
+  }
+}
+
+ThreadPool::~ThreadPool() { Stop(); }
+
+void ThreadPool::Stop() {
+  stopping_ = true;
+  started_.Wake(threads());
+  for (std::thread& worker : workers_) worker.join();
+}
+
+void ThreadPool::ParallelFor(int64_t count, Body body) {
+  Loop loop = {count, body};
+  if (count <= 1 || workers_.empty()) return loop.Run(0);
+
+  const std::lock_guard lock(turn_);
+  loop_ = &loop;
+  ++loops_started_;
+  started_.Wake(count - 1);
+  loop.Run(0);
+  // A worker counts itself before it looks, so it is either waited for or finds the loop closed.
+  loop_ = nullptr;
+  finished_.Await([this] { return helpers_ == 0; });
+}
+
+void ThreadPool::Work(int thread) {
+  pthread_setname_np(pthread_self(), "qmm-cpu");
+  for (uint64_t seen = 0;;) {
+    started_.Await([&] { return loops_started_ != seen || stopping_; });
+    if (stopping_) return;
+    seen = loops_started_;
+    ++helpers_;
+    if (Loop* loop = loop_) loop->Run(thread);
+    if (--helpers_ == 0) finished_.Wake(1);
+  }
+}
+
+}  // namespace qmm::cpu

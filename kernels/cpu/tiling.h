@@ -1,0 +1,34 @@
+// How a product is cut into tasks. No choice here changes the order of any sum.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cpu/kernels.h"
+
+namespace qmm::cpu {
+
+// The most rows in a task: its sums stay in the second-level cache.
+inline constexpr int kMaxTaskRows = 288;
+
+// How many rows of a batch are turned into operands at once, which bounds the working memory.
+int64_t RowsPerWave(int64_t k);
+
+// A task multiplies `rows` rows by `strips` strips, over all of K.
+struct Tiling {
+  int rows;
+  int64_t strips;
+  int64_t row_groups;
+  int64_t strip_groups;
+
+  int64_t tasks() const { return row_groups * strip_groups; }
+  bool operator==(const Tiling&) const = default;
+};
+
+Tiling ChooseTiling(int64_t m, int64_t n, int64_t k, const KernelShape& shape, int threads);
+
+// Whether a task of `rows` rows decodes the weights in registers rather than into a panel.
+constexpr bool MultipliesPacked(int rows, const KernelShape& shape) {
+  return rows <= shape.packed_rows;
+}
+
+}  // namespace qmm::cpu
