@@ -1,11 +1,14 @@
 #include "kernels/plugin/library.h"
 
 #include <dlfcn.h>
+#include <elf.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <array>
 #include <cstddef>
-#include <cstdio>
+#include <cstring>
+#include <fstream>
 #include <optional>
 
 #include "absl/strings/ascii.h"
@@ -97,6 +100,32 @@ absl::StatusOr<PluginLibrary> ReadLibrary(const QmmPluginInfo* theirs, VersionCh
   return library;
 }
 
+// Refuses what dlopen would not report: it waits for ever on a pipe, and a library that was copied
+// only in part kills it with SIGBUS.
+absl::Status CheckMappable(const std::string& path) {
+  struct stat file;
+  if (stat(path.c_str(), &file) != 0) return absl::OkStatus();
+  if (!S_ISREG(file.st_mode)) return Refuse("it is not a regular file");
+  std::ifstream stream(path, std::ios::binary);
+  const auto read = [&](auto& to) {
+    return !!stream.read(reinterpret_cast<char*>(&to), sizeof to);
+  };
+  Elf64_Ehdr header;
+  if (!read(header) || std::memcmp(header.e_ident, ELFMAG, SELFMAG) != 0 ||
+      header.e_ident[EI_CLASS] != ELFCLASS64) {
+    return absl::OkStatus();
+  }
+  stream.seekg(static_cast<std::streamoff>(header.e_phoff));
+  Elf64_Phdr segment;
+  for (int i = 0; i < header.e_phnum && read(segment); ++i) {
+    const uint64_t end = segment.p_offset + segment.p_filesz;
+    if (segment.p_type == PT_LOAD && end > static_cast<uint64_t>(file.st_size)) {
+      return Refuse("it is truncated: it has ", file.st_size, " bytes, and needs at least ", end);
+    }
+  }
+  return absl::OkStatus();
+}
+
 // MAJOR.MINOR.PATCH
 std::optional<std::array<uint32_t, 3>> ParseRelease(std::string_view text) {
   const std::vector<std::string> parts = absl::StrSplit(std::string(text), '.');
@@ -111,6 +140,7 @@ std::optional<std::array<uint32_t, 3>> ParseRelease(std::string_view text) {
 }  // namespace
 
 absl::StatusOr<PluginLibrary> OpenLibrary(const std::string& path, VersionCheck check) {
+  QMM_RETURN_IF_ERROR(CheckMappable(path));
   // RTLD_NOW reports an undefined symbol here, not in the middle of a request.
   void* const handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
   if (handle == nullptr) return Refuse(dlerror());

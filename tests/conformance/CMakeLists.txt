@@ -27,3 +27,19 @@ function(qmm_conformance_test)
 endfunction()
 
 qmm_conformance_test(NAME conformance_reference BACKEND reference SIZE small)
+
+# The suite must fail on a faulty back end, and say where.
+function(add_fault_test fault filter message)
+  qmm_conformance_test(NAME conformance_catches_${fault} BACKEND faulty
+    ARGS faulty.fault=${fault} FLAGS --gtest_filter=${filter})
+  set_tests_properties(conformance_catches_${fault} PROPERTIES
+    PASS_REGULAR_EXPRESSION "${message}.*FAILED")
+endfunction()
+
+add_fault_test(overrun Quantize.ShapesAndTypes/fp8_row "outside a buffer of 1 bytes: byte 1 ")
+add_fault_test(wrong_code Quantize.ShapesAndTypes/nvfp4 "1 of 144 codes are wrong.*\\[2, 46\\]: got")
+add_fault_test(wrong_element Gemm.ExactOnIntegers/mxfp8_x_mxfp4 "300x520x1152.*\\[123, 45\\]: got")
+add_fault_test(batch_dependent Batch.BitsDoNotDependOnBatchMates/bf16_x_nvfp4 "\\[0, 1\\]: got")
+
+qmm_conformance_test(NAME conformance_needs_its_backend BACKEND absent)
+set_tests_properties(conformance_needs_its_backend PROPERTIES WILL_FAIL ON)
