@@ -1,0 +1,42 @@
+set(QMM_CUDA AUTO CACHE STRING "Build the cuda back end: AUTO, ON or OFF")
+
+# Says why the back end is left out, which is an error if it was asked for.
+macro(leave_out reason)
+  if(QMM_CUDA STREQUAL ON)
+    message(FATAL_ERROR "QMM_CUDA is ON, but ${reason}")
+  endif()
+  qmm_summarize("cuda back end" "not built: ${reason}")
+  return()
+endmacro()
+
+# Tile choice and the weights' layout need no CUDA, so they are tested everywhere.
+qmm_library(qmm_cuda_tiles SOURCES tiles.cc DEPS qmm_backend_interface)
+
+if(NOT QMM_CUDA)
+  leave_out("QMM_CUDA is OFF")
+endif()
+find_package(CUDAToolkit QUIET GLOBAL)
+if(NOT CUDAToolkit_NVCC_EXECUTABLE)
+  leave_out("nvcc was not found; put it on PATH or set CUDAToolkit_ROOT")
+elseif(CUDAToolkit_VERSION VERSION_LESS 12.8)
+  leave_out("it needs CUDA 12.8 or later, and ${CUDAToolkit_NVCC_EXECUTABLE} is ${CUDAToolkit_VERSION}")
+endif()
+
+if(NOT CMAKE_CUDA_COMPILER)
+  set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
+endif()
+set(CMAKE_CUDA_ARCHITECTURES OFF)  # older CMake does not know 90a
+enable_language(CUDA)
+
+add_library(qmm_cuda_kernels OBJECT sm90_fp8_gemm.cu sm90_mixed_gemm.cu pack.cu ${QMM_GPU_KERNELS})
+target_link_libraries(qmm_cuda_kernels PRIVATE qmm_backend_interface)
+target_compile_definitions(qmm_cuda_kernels PRIVATE QMM_DEVICE_HEADER="kernels/cuda/device.cuh")
+target_compile_options(qmm_cuda_kernels PRIVATE
+  -std=c++20 -gencode=arch=compute_90a,code=sm_90a --expt-relaxed-constexpr -fmad=false
+  $<$<BOOL:${QMM_WERROR}>:-Werror=all-warnings>)
+set_target_properties(qmm_cuda_kernels PROPERTIES CUDA_VISIBILITY_PRESET hidden)
+
+qmm_backend(cuda
+  SOURCES backend.cc launch.cc runtime.cc status.cc $<TARGET_OBJECTS:qmm_cuda_kernels>
+  DEPS qmm_cuda_tiles qmm_gpu_host qmm_plugin_export CUDA::cudart_static)
+qmm_summarize("cuda back end" "sm_90a, with CUDA ${CUDAToolkit_VERSION}")

@@ -88,21 +88,22 @@ QMM_DEVICE uint32_t PackE4M3(const float* x) {
   return codes;
 }
 
-// Eight values, likewise. Hopper has no such instruction. The code is a concave function of the
-// magnitude v, min(2v, v + 2, v/2 + 4), and scaling each line into the subnormals, whose bits are
-// integers, rounds it to nearest even.
+// Eight values, likewise. Hopper has no such instruction. The code of a magnitude v up to 8 is the
+// least of round(2 v), round(v + 2) and ceil(v / 5) + 5, and a multiply-add onto 2^23 rounds each
+// of them to an integer in a float's low bits.
 QMM_DEVICE uint32_t PackE2M1(const float* x) {
-  constexpr float kOne = 0x1p-149f;
+  constexpr float kAnchor = 0x1p23f;
+  constexpr float kJustUnderEightFifths = 0x1.999998p0f;
   uint32_t codes = 0;
   QMM_UNROLL
   for (int i = 7; i >= 0; --i) {
-    const float half = fminf(fabsf(x[i]), kE2M1Max) * 0.5f;
-    const uint32_t magnitude =
-        __vimin3_u32(ToBits(half * (4 * kOne)), ToBits(Fma(half, 2 * kOne, 2 * kOne)),
-                     ToBits(Fma(half, kOne, 4 * kOne)));
-    codes = __funnelshift_l(ToBits(x[i]), codes, 1) * 8 + magnitude;
+    const float eighth = __saturatef(fabsf(x[i]) * 0.125f);
+    const uint32_t anchored =
+        __vimin3_u32(ToBits(Fma(eighth, 16.0f, kAnchor)), ToBits(Fma(eighth, 8.0f, kAnchor + 2)),
+                     ToBits(__fmaf_ru(eighth, kJustUnderEightFifths, kAnchor + 5)));
+    codes = __funnelshift_l(ToBits(x[i]), codes, 1) * 8 + anchored;
   }
-  return codes;
+  return codes - ToBits(kAnchor) * 0x11;  // the other six anchors were shifted out
 }
 
 template <typename Params>

@@ -15,7 +15,8 @@ struct Grid {
   uint32_t blocks;
   int threads;
   int cluster = 1;
-  int shared_bytes = 0;
+  int shared_bytes = 0;     // the same at every launch of a kernel
+  bool persistent = false;  // launch no more blocks than the device runs at once
 };
 
 // For a kernel with one parameter. It may start early, so it must call AwaitEarlierKernels.

@@ -18,9 +18,8 @@ void AmaxKernel(QMM_PARAMS(QuantizeParams) params) {
   if (job.has_static_scale) return;
 
   const TileInput<kBits> input(job, tile);
-  uint32_t amax = 0;
-  QMM_UNROLL
-  for (const auto& run : input.runs) amax = MaxBits(amax, FindAmax(run, job.is_f16).bits);
+  uint32_t run_amax[kRunsPerThread];
+  const uint32_t amax = FindAmaxes(job, tile, input, false, run_amax).bits;
   RaiseToBlockMax(params.long_row_amax != nullptr
                       ? params.long_row_amax + block - tile.corner().col / kLongestTiledRow
                       : &params.tallies[segment].amax_bits,

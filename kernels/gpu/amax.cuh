@@ -21,19 +21,31 @@ QMM_DEVICE int RunIndex(int turn) { return turn * kTileThreads + device::ThreadI
 // kBits is the width of an input element.
 template <int kBits>
 struct TileInput {
-  using Run = Words<RunSpan<kBits>::kWords>;
-
   QMM_DEVICE TileInput(const QuantizeJob& job, const Tile& tile) {
-    QMM_UNROLL
-    for (int turn = 0; turn < kRunsPerThread; ++turn) {
-      const Position at = tile.PositionOf(RunIndex(turn));
-      runs[turn] =
-          at.row < job.tiling.rows ? LoadRun<kBits>(job.input, at, job.tiling.cols) : Run{};
+    const int cols = job.tiling.cols;
+    const auto load_each = [&](auto load) {
+      QMM_UNROLL
+      for (int turn = 0; turn < kRunsPerThread; ++turn) {
+        const Position at = tile.PositionOf(RunIndex(turn));
+        runs[turn] = at.row < job.tiling.rows && at.col < cols ? load(at) : Run<kBits>{};
+      }
+    };
+    if (HasWholeRuns(cols)) {
+      load_each([&](Position at) { return LoadWholeRun<kBits>(job.input, at, cols); });
+    } else {
+      load_each([&](Position at) { return LoadRun<kBits>(job.input, at, cols); });
     }
   }
 
-  Run runs[kRunsPerThread];
+  Run<kBits> runs[kRunsPerThread];
 };
+
+// An input element's magnitude, as float32 bits.
+template <int kBits>
+QMM_DEVICE uint32_t WidenMagnitude(uint32_t element, bool is_f16) {
+  if (kBits == 32) return element & 0x7FFFFFFF;
+  return is_f16 ? MagnitudeBits(device::UnpackF16(element)) : (element & 0x7FFF) << 16;
+}
 
 // The float32 bits of the largest magnitude, counting infinity and NaN as the largest.
 QMM_DEVICE uint32_t PeakBits(const Words<16>& run, bool /*is_f16*/) {
@@ -47,27 +59,47 @@ QMM_DEVICE uint32_t PeakBits(const Words<8>& run, bool is_f16) {
   uint32_t peaks = 0;
   QMM_UNROLL
   for (const uint32_t word : run.word) peaks = device::MaxHalves(peaks, word & 0x7FFF7FFF);
-  const uint32_t peak = MaxBits(peaks >> 16, peaks & 0xFFFF);
-  return is_f16 ? MagnitudeBits(device::UnpackF16(peak)) : peak << 16;
+  return WidenMagnitude<16>(MaxBits(peaks >> 16, peaks & 0xFFFF), is_f16);
 }
 
-struct RunAmax {
+struct Amax {
   uint32_t bits;  // of the largest finite magnitude
   int non_finite_count;
 };
 
-template <int kWords>
-QMM_DEVICE RunAmax FindAmax(const Words<kWords>& run, bool is_f16) {
-  const uint32_t peak = PeakBits(run, is_f16);
-  if (peak < kF32InfinityBits) [[likely]] {
-    return {peak, 0};
-  }
-  RunAmax amax = {0, 0};
-  const RunValues x = Unpack(run, is_f16);
+// Returns the thread's amax and fills in each run's, which with `keep_non_finite` is not finite if
+// one of its elements is not. Only a thread that holds such an element looks at them one by one,
+// and it reads them again so as to need no registers for that.
+template <int kBits>
+QMM_DEVICE Amax FindAmaxes(const QuantizeJob& job, const Tile& tile, const TileInput<kBits>& input,
+                           bool keep_non_finite, uint32_t (&run_amax)[kRunsPerThread]) {
+  Amax amax = {0, 0};
   QMM_UNROLL
-  for (const float value : x.value) {
-    amax.bits = MaxBits(amax.bits, IsFinite(value) ? MagnitudeBits(value) : 0);
-    amax.non_finite_count += !IsFinite(value);
+  for (int turn = 0; turn < kRunsPerThread; ++turn) {
+    run_amax[turn] = PeakBits(input.runs[turn], job.is_f16);
+    amax.bits = MaxBits(amax.bits, run_amax[turn]);
+  }
+  if (amax.bits < kF32InfinityBits) [[likely]] {
+    return amax;
+  }
+  amax.bits = 0;
+  QMM_UNROLL
+  for (int turn = 0; turn < kRunsPerThread; ++turn) {
+    uint32_t finite = run_amax[turn];
+    if (finite >= kF32InfinityBits) {
+      finite = 0;
+      const Position at = tile.PositionOf(RunIndex(turn));
+      const auto* row = static_cast<const typename Pieces<kBits>::Type*>(job.input) +
+                        int64_t{at.row} * job.tiling.cols;
+      QMM_NO_UNROLL
+      for (int col = at.col; col < at.col + kRunLength && col < job.tiling.cols; ++col) {
+        const uint32_t bits = WidenMagnitude<kBits>(device::Load(row + col), job.is_f16);
+        finite = MaxBits(finite, bits < kF32InfinityBits ? bits : 0);
+        amax.non_finite_count += bits >= kF32InfinityBits;
+      }
+    }
+    if (!keep_non_finite) run_amax[turn] = finite;
+    amax.bits = MaxBits(amax.bits, finite);
   }
   return amax;
 }

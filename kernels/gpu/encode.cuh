@@ -14,17 +14,21 @@ template <Format kFormat>
 inline constexpr int kCodeBits = IsFp4(kFormat) ? 4 : 8;
 
 template <Format kFormat>
-using RunCodes = Words<RunSpan<kCodeBits<kFormat>>::kWords>;
+using RunCodes = Run<kCodeBits<kFormat>>;
+
+struct FusedMultiplyAdd {
+  QMM_DEVICE float operator()(float a, float b, float c) const { return device::Fma(a, b, c); }
+};
 
 // Rounds x / scale to nearest. Needs finite values, and unless `scale` is MX's power of two,
 // QuickQuotientServes.
 template <Format kFormat>
 QMM_DEVICE RunCodes<kFormat> EncodeQuickly(RunValues x, float scale) {
   const float reciprocal = 1.0f / scale;
-  const auto fma = [](float a, float b, float c) { return device::Fma(a, b, c); };
   QMM_UNROLL
   for (float& value : x.value) {
-    value = IsMx(kFormat) ? value * reciprocal : QuickQuotient(value, scale, reciprocal, fma);
+    value = IsMx(kFormat) ? value * reciprocal
+                          : QuickQuotient(value, scale, reciprocal, FusedMultiplyAdd());
   }
   RunCodes<kFormat> codes;
   QMM_UNROLL
@@ -33,6 +37,16 @@ QMM_DEVICE RunCodes<kFormat> EncodeQuickly(RunValues x, float scale) {
                                    : device::PackE4M3(&x.value[4 * i]);
   }
   return codes;
+}
+
+// Returns the first element and moves the rest down. A loop that stays rolled walks an array this
+// way, as an index would send the array from registers to memory.
+template <int kCount>
+QMM_DEVICE float ShiftOut(float (&array)[kCount]) {
+  const float first = array[0];
+  QMM_UNROLL
+  for (int i = 0; i + 1 < kCount; ++i) array[i] = array[i + 1];
+  return first;
 }
 
 // Takes any values and scale, one element at a time. `seed` is null for rounding to nearest, and
@@ -44,10 +58,10 @@ QMM_DEVICE RunCodes<kFormat> EncodeGenerally(RunValues x, float scale, const uin
   constexpr int kWords = kBits / 2;
   RunCodes<kFormat> codes = {};
   PhiloxWords random = {};
-  // The loop stays rolled, and shifts its arrays along: an index would send them to memory.
   QMM_NO_UNROLL
   for (uint64_t index = first_index; index < first_index + kRunLength; ++index) {
-    const float scaled = x.value[0] / scale;
+    const float value = ShiftOut(x.value);
+    const float scaled = value / scale;
     uint32_t code;
     if (seed == nullptr) {
       code = kBits == 4 ? EncodeE2M1(scaled) : EncodeE4M3(scaled);
@@ -58,9 +72,7 @@ QMM_DEVICE RunCodes<kFormat> EncodeGenerally(RunValues x, float scale, const uin
       const uint32_t word = index & 1 ? odd : even;
       code = kBits == 4 ? EncodeE2M1(scaled, word) : EncodeE4M3(scaled, word);
     }
-    if (kBits == 8 && !IsFinite(x.value[0])) code = kE4M3Nan;
-    QMM_UNROLL
-    for (int i = 0; i + 1 < kRunLength; ++i) x.value[i] = x.value[i + 1];
+    if (kBits == 8 && !IsFinite(value)) code = kE4M3Nan;
     QMM_UNROLL
     for (int i = 0; i < kWords; ++i) {
       const uint32_t above = i + 1 < kWords ? codes.word[(i + 1) % kWords] : code;

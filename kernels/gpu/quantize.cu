@@ -42,15 +42,22 @@ struct BlockScale {
   uint8_t code;
 };
 
-// For the one-byte scales, `amax` is infinite if the block holds anything non-finite.
+// For the one-byte scales, `amax` is not finite if the block holds anything non-finite.
 template <Format kFormat>
 QMM_DEVICE BlockScale ScaleOf(const QuantizeJob& job, float amax, float tensor_scale) {
   if (kFormat == Format::kFp8Tensor) return {tensor_scale, 0};
   if (HasFloatScales(kFormat)) return {Fp8Scale(amax, job.scale_option), 0};
-  uint8_t code =
-      IsMx(kFormat) ? MxBlockScale(kFormat, amax, job.rule) : NvFp4BlockScale(amax, tensor_scale);
-  if (!IsFinite(amax)) code = NanScale(kFormat);
-  return {DecodeScale(kFormat, code), code};
+  if (!IsFinite(amax)) return {FromBits(kF32NanBits), NanScale(kFormat)};
+  if (IsMx(kFormat)) {
+    const uint8_t code = MxBlockScale(kFormat, amax, job.rule);
+    return {DecodeE8M0(code), code};
+  }
+  // NvFp4BlockScale on the hardware's conversion. Its result is always a normal number.
+  const float ratio = Min(amax / tensor_scale, kE4M3Max * kE2M1Max);
+  const float wanted[4] = {
+      Max(QuickQuotient(ratio, kE2M1Max, 1 / kE2M1Max, FusedMultiplyAdd()), 0x1p-6f)};
+  const uint32_t code = device::PackE4M3(wanted);
+  return {FromBits((code + E4M3::kRebias) << E4M3::kDropped), static_cast<uint8_t>(code)};
 }
 
 // The thread that holds a block's first run writes its scale.
@@ -102,60 +109,72 @@ void QuantizeKernel(QMM_PARAMS(QuantizeParams) params) {
   }
 
   uint32_t block_amax[kRunsPerThread];
-  uint32_t thread_amax = 0;
-  int non_finite_count = 0;
-  QMM_UNROLL
-  for (int turn = 0; turn < kRunsPerThread; ++turn) {
-    const RunAmax amax = FindAmax(input.runs[turn], job.is_f16);
-    const bool spoiled = !HasFloatScales(kFormat) && amax.non_finite_count > 0;
-    block_amax[turn] = spoiled ? kF32InfinityBits : amax.bits;
-    thread_amax = MaxBits(thread_amax, amax.bits);
-    non_finite_count += amax.non_finite_count;
-  }
+  const Amax amax = FindAmaxes(job, tile, input, !HasFloatScales(kFormat), block_amax);
   if (kFormat == Format::kFp8Row && params.long_row_amax != nullptr) {
-    const uint32_t* amax = params.long_row_amax + block - tile.corner().col / kLongestTiledRow;
+    const uint32_t row_amax =
+        device::Load(params.long_row_amax + block - tile.corner().col / kLongestTiledRow);
     QMM_UNROLL
-    for (uint32_t& bits : block_amax) bits = device::Load(amax);
+    for (uint32_t& bits : block_amax) bits = row_amax;
   } else if (kFormat != Format::kFp8Tensor) {
     ShareMaxima<kFormat>(tile, block_amax);
   }
 
+  const auto inside = [&](Position at) { return at.row < job.tiling.rows && at.col < cols; };
+  const auto divisor = [&](float scale) { return IsNvFp4(kFormat) ? scale * tensor_scale : scale; };
+  const auto store = [&](Position at, const RunCodes<kFormat>& codes, float scale) {
+    if constexpr (kWritesCodes) {
+      StoreRun<kCodeBits<kFormat>>(job.output, at, cols, codes);
+    } else if (params.form == Form::kStagedValues) {
+      StoreValues(job.output, DType::kBF16, at, cols, Decode(codes, scale));
+    } else {
+      const DType dtype = kBits == 32 ? DType::kF32 : job.is_f16 ? DType::kF16 : DType::kBF16;
+      StoreValues(job.output, dtype, at, cols, Saturated(Decode(codes, divisor(scale)), dtype));
+    }
+  };
+
+  float scales[kRunsPerThread];
+  bool quick = amax.non_finite_count == 0 && !job.stochastic;
   QMM_UNROLL
   for (int turn = 0; turn < kRunsPerThread; ++turn) {
     const Position at = tile.PositionOf(RunIndex(turn));
-    if (at.row >= job.tiling.rows || at.col >= cols) continue;
     const BlockScale scale = ScaleOf<kFormat>(job, FromBits(block_amax[turn]), tensor_scale);
-    const float divisor = IsNvFp4(kFormat) ? scale.value * tensor_scale : scale.value;
-    StoreScale<kFormat>(job, params.form, at, cols, scale, tensor_scale);
+    if (inside(at)) StoreScale<kFormat>(job, params.form, at, cols, scale, tensor_scale);
+    scales[turn] = scale.value;
+    quick &= IsMx(kFormat) ? !IsNan(scale.value)
+                           : QuickQuotientServes(FromBits(amax.bits), divisor(scale.value));
+  }
 
-    const RunValues x = Unpack(input.runs[turn], job.is_f16);
-    const bool quick =
-        IsMx(kFormat) ? !IsNan(divisor) : QuickQuotientServes(FromBits(thread_amax), divisor);
-    RunCodes<kFormat> codes = {};
-    if (quick && non_finite_count == 0 && !job.stochastic) [[likely]] {
-      codes = EncodeQuickly<kFormat>(x, divisor);
-    } else if (!IsNan(divisor)) {
-      codes = EncodeGenerally<kFormat>(x, divisor, job.stochastic ? &job.seed : nullptr,
-                                       int64_t{at.row} * job.tiling.cols + at.col);
+  if (quick && HasWholeRuns(cols)) [[likely]] {
+    QMM_UNROLL
+    for (int turn = 0; turn < kRunsPerThread; ++turn) {
+      const Position at = tile.PositionOf(RunIndex(turn));
+      if (!inside(at)) continue;
+      const RunValues x = Unpack(input.runs[turn], job.is_f16);
+      store(at, EncodeQuickly<kFormat>(x, divisor(scales[turn])), scales[turn]);
     }
-
-    if constexpr (kWritesCodes) {
-      StoreRun<kCodeBits<kFormat>>(job.output, at, cols, codes);
-    } else if (kBits == 16 || params.form == Form::kStagedValues) {
-      const bool staged = params.form == Form::kStagedValues;
-      const DType dtype = job.is_f16 && !staged ? DType::kF16 : DType::kBF16;
-      const RunValues y = Decode(codes, staged ? scale.value : divisor);
-      StoreValues(job.output, dtype, at, cols, staged ? y : Saturated(y, dtype));
-    } else {
-      StoreValues(job.output, DType::kF32, at, cols,
-                  Saturated(Decode(codes, divisor), DType::kF32));
+  } else {
+    // Reads each run again, so that this path needs no more registers than the quick one.
+    QMM_NO_UNROLL
+    for (int turn = 0; turn < kRunsPerThread; ++turn) {
+      const Position at = tile.PositionOf(RunIndex(turn));
+      const float scale = ShiftOut(scales);
+      if (!inside(at)) continue;
+      const RunValues x = Unpack(LoadRun<kBits>(job.input, at, job.tiling.cols), job.is_f16);
+      RunCodes<kFormat> codes = {};
+      if (quick) {
+        codes = EncodeQuickly<kFormat>(x, divisor(scale));
+      } else if (!IsNan(scale)) {
+        codes = EncodeGenerally<kFormat>(x, divisor(scale), job.stochastic ? &job.seed : nullptr,
+                                         int64_t{at.row} * job.tiling.cols + at.col);
+      }
+      store(at, codes, scale);
     }
   }
 
   if (params.stats == nullptr) return;
-  if (non_finite_count > 0) device::AtomicAdd(&tally->non_finite_count, non_finite_count);
+  if (amax.non_finite_count > 0) device::AtomicAdd(&tally->non_finite_count, amax.non_finite_count);
   const bool amax_known = HasTensorScale(kFormat) && !job.has_static_scale;
-  if (!amax_known) RaiseToBlockMax(&tally->amax_bits, thread_amax);
+  if (!amax_known) RaiseToBlockMax(&tally->amax_bits, amax.bits);
 }
 
 template <Format kFormat>

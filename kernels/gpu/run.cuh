@@ -21,83 +21,69 @@ struct RunValues {
   float value[kRunLength];
 };
 
-// Where a run lies in a row-major matrix of kBits-wide elements.
+// A run of kBits-wide elements as they lie in memory.
 template <int kBits>
-struct RunSpan {
-  static constexpr int kWords = kRunLength * kBits / 32;
-  static constexpr int kVectorWords = kWords < 4 ? kWords : 4;
-  // Runs that are not whole and aligned move in pieces of this type.
-  using Piece =
+using Run = Words<kRunLength * kBits / 32>;
+
+// In such rows every run is complete and aligned, and moves in vectors of up to 16 bytes.
+QMM_DEVICE bool HasWholeRuns(int cols) { return (cols & (kRunLength - 1)) == 0; }
+
+QMM_DEVICE uint64_t WholeRunIndex(Position at, int cols) {
+  return uint64_t{static_cast<uint32_t>(at.row)} * (static_cast<uint32_t>(cols) / kRunLength) +
+         static_cast<uint32_t>(at.col) / kRunLength;
+}
+
+template <int kBits>
+QMM_DEVICE Run<kBits> LoadWholeRun(const void* matrix, Position at, int cols) {
+  return device::Load(static_cast<const Run<kBits>*>(matrix) + WholeRunIndex(at, cols));
+}
+
+// The runs of other rows move in pieces: single elements, or bytes of two FP4 codes.
+template <int kBits>
+struct Pieces {
+  using Type =
       std::conditional_t<kBits == 32, uint32_t, std::conditional_t<kBits == 16, uint16_t, uint8_t>>;
-  static constexpr int kPiecesPerWord = 4 / sizeof(Piece);
+  static constexpr int kElements = kBits == 4 ? 2 : 1;
+  static constexpr int kPerRun = kRunLength / kElements;
+  static constexpr int kPerWord = 4 / sizeof(Type);
 
-  static QMM_DEVICE int64_t Bytes(int elements) { return (int64_t{elements} * kBits + 7) / 8; }
-
-  QMM_DEVICE RunSpan(Position at, int cols)
-      : offset(at.row * Bytes(cols) + Bytes(at.col)),
-        length(cols - at.col),
-        whole(cols % kRunLength == 0 && length > 0) {}
-
-  QMM_DEVICE bool HasPiece(int piece) const { return piece * (kBits == 4 ? 2 : 1) < length; }
-
-  int64_t offset;  // in bytes
-  int length;      // elements from the run's start to the row's end
-  bool whole;
+  static QMM_DEVICE int64_t First(Position at, int cols) {
+    return int64_t{at.row} * ((cols + kElements - 1) / kElements) + at.col / kElements;
+  }
+  static QMM_DEVICE int Shift(int piece) { return piece % kPerWord * 32 / kPerWord; }
 };
 
 // Elements past the end of the row read as zero.
 template <int kBits>
-QMM_DEVICE Words<RunSpan<kBits>::kWords> LoadRun(const void* matrix, Position at, int cols) {
-  using Span = RunSpan<kBits>;
-  using Vector = Words<Span::kVectorWords>;
-  const Span span(at, cols);
-  const char* start = static_cast<const char*>(matrix) + span.offset;
-  Words<Span::kWords> run = {};
-  if (span.whole) {
-    QMM_UNROLL
-    for (int i = 0; i < Span::kWords; i += Span::kVectorWords) {
-      const Vector vector = device::Load(reinterpret_cast<const Vector*>(start + 4 * i));
-      QMM_UNROLL
-      for (int j = 0; j < Span::kVectorWords; ++j) run.word[i + j] = vector.word[j];
-    }
-  } else if (span.length > 0) {
-    QMM_UNROLL
-    for (int i = 0; i < Span::kWords * Span::kPiecesPerWord; ++i) {
-      if (!span.HasPiece(i)) continue;
-      uint32_t piece = device::Load(reinterpret_cast<const typename Span::Piece*>(start) + i);
-      if (kBits == 4 && 2 * i + 1 == span.length) piece &= 0xF;
-      run.word[i / Span::kPiecesPerWord] |=
-          piece << (i % Span::kPiecesPerWord * 32 / Span::kPiecesPerWord);
-    }
+QMM_DEVICE Run<kBits> LoadRun(const void* matrix, Position at, int cols) {
+  Run<kBits> run = {};
+  const int length = cols - at.col;
+  if (length <= 0) return run;
+  if (HasWholeRuns(cols)) return LoadWholeRun<kBits>(matrix, at, cols);
+  using P = Pieces<kBits>;
+  const auto* pieces = static_cast<const typename P::Type*>(matrix) + P::First(at, cols);
+  QMM_UNROLL
+  for (int i = 0; i < P::kPerRun; ++i) {
+    if (i * P::kElements >= length) continue;
+    uint32_t piece = device::Load(pieces + i);
+    if (kBits == 4 && 2 * i + 1 == length) piece &= 0xF;
+    run.word[i / P::kPerWord] |= piece << P::Shift(i);
   }
   return run;
 }
 
-// Elements past the end of the row are dropped.
+// The run starts within the row. Elements past its end are dropped.
 template <int kBits>
-QMM_DEVICE void StoreRun(void* matrix, Position at, int cols,
-                         const Words<RunSpan<kBits>::kWords>& run) {
-  using Span = RunSpan<kBits>;
-  using Vector = Words<Span::kVectorWords>;
-  using Piece = typename Span::Piece;
-  const Span span(at, cols);
-  char* start = static_cast<char*>(matrix) + span.offset;
-  if (span.whole) {
-    QMM_UNROLL
-    for (int i = 0; i < Span::kWords; i += Span::kVectorWords) {
-      Vector vector;
-      QMM_UNROLL
-      for (int j = 0; j < Span::kVectorWords; ++j) vector.word[j] = run.word[i + j];
-      device::Store(reinterpret_cast<Vector*>(start + 4 * i), vector);
-    }
-    return;
+QMM_DEVICE void StoreRun(void* matrix, Position at, int cols, const Run<kBits>& run) {
+  if (HasWholeRuns(cols)) {
+    return device::Store(static_cast<Run<kBits>*>(matrix) + WholeRunIndex(at, cols), run);
   }
+  using P = Pieces<kBits>;
+  auto* pieces = static_cast<typename P::Type*>(matrix) + P::First(at, cols);
   QMM_UNROLL
-  for (int i = 0; i < Span::kWords * Span::kPiecesPerWord; ++i) {
-    const uint32_t piece = run.word[i / Span::kPiecesPerWord] >>
-                           (i % Span::kPiecesPerWord * 32 / Span::kPiecesPerWord);
-    if (span.HasPiece(i))
-      device::Store(reinterpret_cast<Piece*>(start) + i, static_cast<Piece>(piece));
+  for (int i = 0; i < P::kPerRun; ++i) {
+    const auto piece = static_cast<typename P::Type>(run.word[i / P::kPerWord] >> P::Shift(i));
+    if (at.col + i * P::kElements < cols) device::Store(pieces + i, piece);
   }
 }
 

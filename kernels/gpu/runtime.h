@@ -30,11 +30,13 @@ absl::StatusOr<Device> OpenDevice(int ordinal);
 absl::Status UseDevice(int ordinal);
 absl::StatusOr<int64_t> FreeBytes();
 
-// Kernels reach allocated and pinned host memory at the address that the host uses.
 absl::StatusOr<Buffer> Allocate(Memory memory, int64_t bytes);
 void Free(Buffer buffer);
 absl::Status Pin(void* data, int64_t bytes);
 void Unpin(void* data);
+// Whether kernels see all pinned memory at the host's addresses. What Allocate pins, they always
+// do.
+bool KernelsReachPinned();
 absl::StatusOr<std::string> ExportDeviceMemory(void* data);
 
 absl::StatusOr<NativeStream> CreateStream();

@@ -9,7 +9,8 @@ bool UsableInPlace(Buffer buffer, int64_t bytes) {
   if (bytes == 0) return true;
   if (reinterpret_cast<uintptr_t>(buffer.data) % 16 != 0) return false;
   return buffer.memory == Memory::kDevice ||
-         (buffer.memory == Memory::kPinned && bytes <= kLargestPinned);
+         (buffer.memory == Memory::kPinned && bytes <= kLargestPinned &&
+          runtime::KernelsReachPinned());
 }
 
 void Workspace::BeginCall() {

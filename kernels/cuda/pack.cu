@@ -1,0 +1,103 @@
+// Rearranges weights from the wire's layout into that of layout.h.
+#include "kernels/cuda/layout.h"
+#include "kernels/gpu/run.cuh"
+#include "kernels/plugin/status_macros.h"
+
+namespace qmm::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+struct PackParams {
+  Matrix source;
+  WeightsLayout layout;
+  uint8_t* packed;  // zeroed
+};
+
+// Zero past the end of the row.
+QMM_DEVICE uint8_t ScaleAt(const Matrix& source, int row, int col) {
+  if (col >= source.cols) return 0;
+  const int64_t index = row / BlockRows(source.format) * ScaleCols(source.format, source.cols) +
+                        col / BlockCols(source.format);
+  return static_cast<const uint8_t*>(source.scales.data)[index];
+}
+
+// Scatters a run's codes over the four lanes that hold its row of the fragment.
+QMM_DEVICE void PackFp4Run(const PackParams& params, gpu::Position at) {
+  const Matrix& source = params.source;
+  if (IsNvFp4(source.format) && DecodeE4M3(ScaleAt(source, at.row, at.col)) == 0.0f) return;
+  const auto codes = gpu::LoadRun<4>(source.values.data, at, static_cast<int>(source.cols));
+  const int fragment = at.col % kStepK / 16;
+  auto* group = reinterpret_cast<uint32_t*>(
+      params.packed + params.layout.RowIndex(at.col / kStepK, at.row & ~15) * (kStepK / 2));
+  QMM_UNROLL
+  for (int quad_lane = 0; quad_lane < 4; ++quad_lane) {
+    uint32_t bits = 0;
+    QMM_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t pair = codes.word[half] >> 8 * quad_lane;
+      const int fragment_register = 2 * half + at.row / 8 % 2;
+      bits |= PackFp4Half(pair & 0xF, fragment_register) |
+              PackFp4Half(pair >> 4 & 0xF, fragment_register) << 16;
+    }
+    const int lane = at.row % 8 * 4 + quad_lane;
+    // The word's other bits come from the row eight away.
+    atomicOr(&group[(fragment / 4 * 32 + lane) * 4 + fragment % 4], bits);
+  }
+}
+
+// A thread has one run of 16 codes.
+QMM_KERNEL(kThreads, 4)
+void PackKernel(QMM_PARAMS(PackParams) params) {
+  const Matrix& source = params.source;
+  const WeightsLayout& layout = params.layout;
+  const int64_t run = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const int runs_per_row = layout.steps * (kStepK / gpu::kRunLength);
+  gpu::device::AwaitEarlierKernels();
+  if (run >= source.rows * runs_per_row) return;
+  const gpu::Position at = {static_cast<int>(run / runs_per_row),
+                            static_cast<int>(run % runs_per_row * gpu::kRunLength)};
+  const int64_t row_index = layout.RowIndex(at.col / kStepK, at.row);
+
+  if (IsFp4(source.format)) {
+    PackFp4Run(params, at);
+  } else {
+    auto* chunks = reinterpret_cast<gpu::Words<4>*>(params.packed + row_index * kStepK);
+    chunks[(at.col % kStepK / 16) ^ (at.row % 8)] =
+        gpu::LoadRun<8>(source.values.data, at, static_cast<int>(source.cols));
+  }
+
+  if (HasFloatScales(source.format) || at.col % BlockCols(source.format) != 0 ||
+      at.row % BlockRows(source.format) != 0) {
+    return;
+  }
+  const uint8_t scale = ScaleAt(source, at.row, at.col);
+  params.packed[layout.scales_offset +
+                (row_index >> layout.scale_row_shift) * StepScaleBytes(source.format) +
+                at.col % kStepK / BlockCols(source.format)] =
+      IsNvFp4(source.format) ? PackNvFp4Scale(scale) : scale;
+}
+
+}  // namespace
+}  // namespace qmm::cuda
+
+namespace qmm::gpu::arch {
+
+int64_t PackedWeightsBytes(Format format, int64_t n, int64_t k) {
+  return cuda::WeightsLayout(format, n, k).bytes;
+}
+
+absl::Status PackWeights(NativeStream stream, const Matrix& source, void* packed) {
+  const cuda::PackParams params = {
+      source, {source.format, source.rows, source.cols}, static_cast<uint8_t*>(packed)};
+  QMM_RETURN_IF_ERROR(runtime::Zero(stream, packed, params.layout.bytes));
+  if (source.format == Format::kFp8_128x128) {
+    QMM_RETURN_IF_ERROR(runtime::Copy(stream, params.packed + params.layout.scales_offset,
+                                      source.scales.data, source.scale_bytes()));
+  }
+  const int64_t runs = source.rows * RoundUp(source.cols, kStepK) / kRunLength;
+  return device::Launch(cuda::PackKernel, stream, CeilDiv(runs, cuda::kThreads), cuda::kThreads,
+                        params);
+}
+
+}  // namespace qmm::gpu::arch

@@ -1,0 +1,388 @@
+// FP8 by FP8 on wgmma, with row, tensor or 128-block scales.
+//
+// Blocks are persistent. One thread feeds a ring of stages by TMA, multicast across the cluster,
+// and runs ahead into the next tile. One or two warpgroups multiply a K step of 128 into a partial
+// sum, which keeps only about 14 bits, and add that to float32 sums; while one warpgroup adds, the
+// other has the tensor cores. K is never split, so every tile shape gives the same bits.
+#include <array>
+#include <numeric>
+#include <utility>
+
+#include "kernels/cuda/epilogue.cuh"
+#include "kernels/cuda/gemms.h"
+#include "kernels/cuda/layout.h"
+#include "kernels/cuda/tiles.h"
+#include "kernels/cuda/wgmma.cuh"
+#include "kernels/plugin/status_macros.h"
+
+namespace qmm::cuda {
+namespace {
+
+struct Params {
+  CUtensorMap a;
+  CUtensorMap output;  // only if `stores_boxes`
+  gpu::GemmCall call;
+  WeightsLayout layout;
+  TileOrder order;  // of the clusters' tiles
+  bool stores_boxes;
+};
+
+template <int kTileIndex, bool kIsBlockScaled>
+struct Config {
+  static constexpr Fp8Tile kTile = kFp8Tiles[kTileIndex];
+  static constexpr bool kBlockScaled = kIsBlockScaled;
+  static constexpr int kM = kTile.m;
+  static constexpr int kN = kTile.n;
+  static constexpr int kStages = kTile.stages;
+  static constexpr int kSteps = kTile.steps_per_stage;
+  static constexpr int kClusterM = kTile.cluster_m;
+  static constexpr int kClusterN = kTile.cluster_n;
+  static constexpr int kCluster = kClusterM * kClusterN;
+  static constexpr int kWarpgroups = kM > 64 ? 2 : 1;
+  static constexpr int kSlabs = kM > 128 ? 2 : 1;  // of 64 rows, in each warpgroup
+  static constexpr int kWarps = 4 * kWarpgroups;
+  // Registers move between whole warpgroups, so beside two of them the producer is one too.
+  static constexpr int kThreads = kWarpgroups == 2 ? 384 : 160;
+  static constexpr int kBoxCols = std::gcd(kN, 64);
+
+  static_assert(kN % 16 == 0 && kN <= kWidestTile);
+  static_assert(kN <= 128 || kN == 192, "a tile spans at most two blocks of weight scales");
+  static_assert(kM / kClusterN % 8 == 0 && kN / kClusterM % 8 == 0, "shares keep the swizzle");
+
+  struct Shared {
+    // With fewer than 64 rows, wgmma reads on into what follows, for rows that are never stored.
+    uint8_t a[kStages][kSteps][kM][kStepK];
+    uint8_t b[kStages][kSteps][kN][kStepK];
+    uint16_t output[kM / kSlabs / 16][kN / kBoxCols][16 * kBoxCols];  // for each warp with rows
+    float2 columns[kWarpgroups][kN];                                  // scale and bias
+    Pipeline<kStages> pipeline;
+  };
+  using Cursor = typename Pipeline<kStages>::Cursor;
+};
+
+struct Corner {
+  int row;
+  int col;
+};
+
+template <typename C>
+QMM_DEVICE Corner CornerOf(const Params& params, uint32_t cluster_tile) {
+  const TileIndex tile = params.order[cluster_tile];
+  const int rank = blockIdx.x % C::kCluster;
+  return {(tile.m * C::kClusterM + rank % C::kClusterM) * C::kM,
+          (tile.n * C::kClusterN + rank / C::kClusterM) * C::kN};
+}
+
+template <typename C>
+QMM_DEVICE void Produce(const Params& params, typename C::Shared& shared) {
+  constexpr int kShareM = C::kM / C::kClusterN;
+  constexpr int kShareN = C::kN / C::kClusterM;
+  const int rank_m = blockIdx.x % C::kClusterM;
+  const int rank_n = blockIdx.x % C::kCluster / C::kClusterM;
+  const uint16_t same_rows = ((1 << C::kCluster) - 1) / ((1 << C::kClusterM) - 1) << rank_m;
+  const uint16_t same_cols = ((1 << C::kClusterM) - 1) << rank_n * C::kClusterM;
+  const int steps = params.layout.steps;
+  // A block whose tile lies past N still owes the cluster its share of the activations.
+  const auto weights = [&](Corner corner, int step) {
+    const int col = (corner.col < params.call.shape.n ? corner.col : 0) + rank_m * kShareN;
+    return static_cast<const uint8_t*>(params.call.weights) +
+           params.layout.RowIndex(step, col) * kStepK;
+  };
+
+  // No kernel in flight writes weights, so they can be on their way while the last one finishes.
+  const uint32_t first = blockIdx.x / C::kCluster;
+  PrefetchMap(params.a);
+  const Corner first_corner = CornerOf<C>(params, first);
+  for (int step = 0; step < min(steps, C::kStages * C::kSteps); ++step) {
+    PrefetchBytes(weights(first_corner, step), kShareN * kStepK);
+  }
+  gpu::device::AwaitEarlierKernels();
+
+  typename C::Cursor at;
+  for (uint32_t tile = first; tile < params.order.count(); tile += gridDim.x / C::kCluster) {
+    const Corner corner = CornerOf<C>(params, tile);
+    for (int step = 0; step < steps; step += C::kSteps, at.Advance()) {
+      const int count = min(C::kSteps, steps - step);
+      Barrier& full = shared.pipeline.BeginFill(at, count * (C::kM + C::kN) * kStepK);
+      QMM_UNROLL
+      for (int i = 0; i < C::kSteps; ++i) {
+        if (i >= count) break;
+        void* a = shared.a[at.stage][i][rank_n * kShareM];
+        void* b = shared.b[at.stage][i][rank_m * kShareN];
+        const int row = corner.row + rank_n * kShareM;
+        if constexpr (C::kClusterM > 1) {
+          CopyBytes(b, weights(corner, step + i), kShareN * kStepK, full, same_cols);
+        } else {
+          CopyBytes(b, weights(corner, step + i), kShareN * kStepK, full);
+        }
+        if constexpr (C::kClusterN > 1) {
+          CopyBox(a, params.a, row, (step + i) * kStepK, full, same_rows);
+        } else {
+          CopyBox(a, params.a, row, (step + i) * kStepK, full);
+        }
+      }
+    }
+  }
+}
+
+// One K step's scales: of a thread's rows, and of the two weight blocks that a tile may span.
+template <typename C>
+struct StepScales {
+  QMM_DEVICE void Load(const Params& params, int first_row, int first_col, int step) {
+    const int steps = params.layout.steps;
+    const auto* of_a = static_cast<const float*>(params.call.a.block_scales) + min(step, steps - 1);
+    const auto* of_b =
+        reinterpret_cast<const float*>(static_cast<const char*>(params.call.weights) +
+                                       params.layout.scales_offset) +
+        min(step, steps - 1);
+    const int last_row = static_cast<int>(params.call.shape.m) - 1;
+    const int last_block = static_cast<int>(params.call.shape.n - 1) / 128;
+    QMM_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      QMM_UNROLL
+      for (int slab = 0; slab < C::kSlabs; ++slab) {
+        a[slab][i] = of_a[int64_t{min(first_row + 64 * slab + 8 * i, last_row)} * steps];
+      }
+      b[i] = i == 1 && 128 % C::kN == 0
+                 ? b[0]
+                 : of_b[int64_t{min(first_col / 128 + i, last_block)} * steps];
+    }
+  }
+
+  float a[C::kSlabs][2];
+  float b[2];
+};
+
+// Whether a product of two scales has lost digits or overflowed.
+QMM_DEVICE bool IsOutOfRange(float product) {
+  return ToBits(product) - ToBits(0x1p-126f) >= kF32InfinityBits - ToBits(0x1p-126f);
+}
+
+// sum += partial * a * b, where the tile's columns from `second_block` on take b[1]. The scales are
+// multiplied first, unless that product is out of range.
+template <int kCount>
+QMM_DEVICE void AddScaled(float (&sum)[kCount], float (&partial)[kCount], const float (&a)[2],
+                          const float (&b)[2], int second_block) {
+  constexpr int kGroup = std::gcd(2 * kCount, 128) / 2;  // sums that cannot span two blocks
+  QMM_UNROLL
+  for (int first = 0; first < kCount; first += kGroup) {
+    const float of_b = 2 * first < second_block ? b[0] : b[1];
+    float scale[2] = {a[0] * of_b, a[1] * of_b};
+    if (IsOutOfRange(scale[0]) || IsOutOfRange(scale[1])) [[unlikely]] {
+      QMM_UNROLL
+      for (int i = first; i < first + kGroup; ++i) {
+        partial[i] *= IsOutOfRange(scale[i / 2 % 2]) ? a[i / 2 % 2] : 1.0f;
+      }
+      QMM_UNROLL
+      for (float& product : scale) product = IsOutOfRange(product) ? of_b : product;
+    }
+    QMM_UNROLL
+    for (int i = first; i < first + kGroup; ++i)
+      sum[i] = fmaf(partial[i], scale[i / 2 % 2], sum[i]);
+  }
+}
+
+// Starts copying the tile's column scales and bias for one warpgroup.
+template <int kN>
+QMM_DEVICE void FetchColumns(const gpu::GemmCall& call, int first_col, float2 (&columns)[kN]) {
+  for (int i = threadIdx.x % kWarpgroupThreads; i < kN; i += kWarpgroupThreads) {
+    const int col = min(first_col + i, static_cast<int>(call.shape.n) - 1);
+    if (call.column_scales == nullptr) {
+      columns[i].x = 1.0f;
+    } else {
+      CopyFloat(&columns[i].x, call.column_scales + col * call.column_scale_stride);
+    }
+    if (call.bias == nullptr) {
+      columns[i].y = kNoBias;
+    } else {
+      CopyFloat(&columns[i].y, call.bias + col);
+    }
+  }
+}
+
+// Stores a warp's 16 rows through shared memory, so that they drain under the next tile's products.
+template <typename C, typename Boxes>
+QMM_DEVICE void StoreBoxes(const Params& params, Corner corner, const float (&y)[C::kN / 2],
+                           Boxes& boxes) {
+  const int lane = LaneIndex();
+  if (lane == 0) AwaitStoreReads();
+  __syncwarp();
+  QMM_UNROLL
+  for (int col = 0; col < C::kN; col += 16) {
+    uint32_t fragment[4];
+    QMM_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      fragment[i] = PackPair(params.call.output_dtype, y[col / 2 + 2 * i], y[col / 2 + 2 * i + 1]);
+    }
+    const int chunk = (lane % 16 * C::kBoxCols + col % C::kBoxCols) / 8 + lane / 16;
+    const int swizzled = chunk ^ (chunk / 8 % (C::kBoxCols / 8));
+    StoreMatrices(&boxes[col / C::kBoxCols][8 * swizzled], fragment);
+  }
+  FenceForTma();
+  __syncwarp();
+  if (lane != 0) return;
+  QMM_UNROLL
+  for (int col = 0; col < C::kN; col += C::kBoxCols) {
+    StoreBox(params.output, corner.row, corner.col + col, boxes[col / C::kBoxCols]);
+  }
+}
+
+// Scales and stores a warp's 16 rows, which start at `corner`.
+template <typename C>
+QMM_DEVICE void StoreRows(const Params& params, typename C::Shared& shared, int warp, Corner corner,
+                          const float (&row_scales)[2], float (&y)[C::kN / 2]) {
+  if (corner.row >= params.call.shape.m || corner.col >= params.call.shape.n) return;
+  const int row = corner.row + LaneIndex() / 4;
+  const int col = LaneIndex() % 4 * 2;
+  QMM_UNROLL
+  for (int i = 0; i < C::kN / 2; i += 2) {
+    const auto pair = *reinterpret_cast<const float4*>(&shared.columns[warp / 4][i / 4 * 8 + col]);
+    y[i] = Finish(y[i], row_scales[i / 2 % 2], pair.x, pair.y);
+    y[i + 1] = Finish(y[i + 1], row_scales[i / 2 % 2], pair.z, pair.w);
+  }
+  if (params.stores_boxes) return StoreBoxes<C>(params, corner, y, shared.output[warp]);
+  QMM_UNROLL
+  for (int i = 0; i < C::kN / 2; i += 2) {
+    StorePair(params.call, row + i / 2 % 2 * 8, corner.col + i / 4 * 8 + col, y[i], y[i + 1]);
+  }
+}
+
+template <typename C>
+QMM_DEVICE void Consume(const Params& params, typename C::Shared& shared, int warp) {
+  const int warpgroup = warp / 4;
+  const int lane = LaneIndex();
+  const int steps = params.layout.steps;
+  gpu::device::AwaitEarlierKernels();
+
+  typename C::Cursor at;
+  for (uint32_t tile = blockIdx.x / C::kCluster; tile < params.order.count();
+       tile += gridDim.x / C::kCluster) {
+    Corner corner = CornerOf<C>(params, tile);
+    corner.row += warpgroup * C::kSlabs * 64 + warp % 4 * 16;
+    const int row = corner.row + lane / 4;
+
+    NamedBarrier(1 + warpgroup, kWarpgroupThreads);  // the last tile's columns have been read
+    FetchColumns(params.call, corner.col, shared.columns[warpgroup]);
+    float row_scales[C::kSlabs][2];
+    StepScales<C> next_scales[C::kSteps];
+    QMM_UNROLL
+    for (int i = 0; i < 2 * C::kSlabs; ++i) {
+      row_scales[i / 2][i % 2] =
+          C::kBlockScaled ? 1.0f : RowScale(params.call, row + i / 2 * 64 + i % 2 * 8);
+    }
+    if constexpr (C::kBlockScaled) {
+      QMM_UNROLL
+      for (int i = 0; i < C::kSteps; ++i) next_scales[i].Load(params, row, corner.col, i);
+    }
+
+    float sums[C::kSlabs][C::kN / 2] = {};
+    for (int step = 0; step < steps; step += C::kSteps, at.Advance()) {
+      StepScales<C> scales[C::kSteps];
+      if constexpr (C::kBlockScaled) {
+        QMM_UNROLL
+        for (int i = 0; i < C::kSteps; ++i) {
+          scales[i] = next_scales[i];
+          next_scales[i].Load(params, row, corner.col, step + C::kSteps + i);
+        }
+      }
+      shared.pipeline.AwaitFull(at);
+      QMM_UNROLL
+      for (int slab = 0; slab < C::kSlabs; ++slab) {
+        float partials[C::kSteps][C::kN / 2];
+        BeginProducts();
+        QMM_UNROLL
+        for (int i = 0; i < 4 * C::kSteps; ++i) {
+          const int slice = i / C::kSteps;
+          const Operand a(shared.a[at.stage][i % C::kSteps][(warpgroup * C::kSlabs + slab) * 64]);
+          const Operand b(shared.b[at.stage][i % C::kSteps]);
+          MultiplyFp8(partials[i % C::kSteps], a.Slice(slice), b.Slice(slice), slice > 0);
+        }
+        AwaitProducts();
+        Pin(partials);
+        if (slab == C::kSlabs - 1 && lane < C::kCluster) {
+          Barrier& empty = shared.pipeline.empty[at.stage];
+          C::kCluster > 1 ? empty.ArriveInBlock(lane) : empty.Arrive();
+        }
+        QMM_UNROLL
+        for (int i = 0; i < C::kSteps; ++i) {
+          if (i > 0 && step + i >= steps) break;  // the rest of the last stage is stale
+          if constexpr (C::kBlockScaled) {
+            AddScaled(sums[slab], partials[i], scales[i].a[slab], scales[i].b,
+                      128 - corner.col % 128);
+          } else {
+            QMM_UNROLL
+            for (int j = 0; j < C::kN / 2; ++j) sums[slab][j] += partials[i][j];
+          }
+        }
+        Pin(sums[slab]);  // or the compiler puts these sums off, and keeps two slabs' partials
+      }
+    }
+
+    AwaitFloats();
+    NamedBarrier(1 + warpgroup, kWarpgroupThreads);
+    if (warp * 16 >= C::kM) continue;
+    QMM_UNROLL
+    for (int slab = 0; slab < C::kSlabs; ++slab) {
+      StoreRows<C>(params, shared, warp, {corner.row + 64 * slab, corner.col}, row_scales[slab],
+                   sums[slab]);
+    }
+  }
+  if (lane == 0) AwaitStoreReads();
+}
+
+template <typename C>
+QMM_KERNEL(C::kThreads, 1)
+void Fp8GemmKernel(QMM_PARAMS(Params) params) {
+  auto& shared = DynamicShared<typename C::Shared>();
+  const int warp = WarpIndex();
+  shared.pipeline.Init(C::kWarps * C::kCluster);
+  C::kCluster > 1 ? ClusterBarrier() : __syncthreads();
+
+  if (warp >= C::kWarps) {
+    if constexpr (C::kWarpgroups == 2) ReleaseRegistersTo<40>();
+    if (warp == C::kWarps && ElectOne()) Produce<C>(params, shared);
+  } else {
+    if constexpr (C::kWarpgroups == 2) ClaimRegistersTo<232>();
+    Consume<C>(params, shared, warp);
+    // The cluster's other blocks signal into this one's shared memory until they are done.
+    if constexpr (C::kCluster > 1) ClusterBarrier();
+  }
+}
+
+template <typename C>
+absl::Status LaunchTile(gpu::NativeStream stream, const gpu::GemmCall& call) {
+  const gpu::GemmShape& shape = call.shape;
+  Params params = {.call = call,
+                   .layout = {shape.pair.weights, shape.n, shape.k},
+                   .order = {shape, C::kM * C::kClusterM, C::kN * C::kClusterN},
+                   .stores_boxes = call.output_dtype != DType::kF32 && shape.n % 8 == 0};
+  QMM_ASSIGN_OR_RETURN(params.a,
+                       MakeTensorMap(call.a.values, 1, {shape.m, RoundUp(shape.k, kStepK)},
+                                     {C::kM / C::kClusterN, kStepK}));
+  if (params.stores_boxes) {
+    QMM_ASSIGN_OR_RETURN(params.output,
+                         MakeTensorMap(call.output, 2, {shape.m, shape.n}, {16, C::kBoxCols}));
+  }
+  return Launch(reinterpret_cast<const void*>(Fp8GemmKernel<C>), stream,
+                {.blocks = params.order.count() * C::kCluster,
+                 .threads = C::kThreads,
+                 .cluster = C::kCluster,
+                 .shared_bytes = sizeof(typename C::Shared),
+                 .persistent = true},
+                &params);
+}
+
+template <bool kBlockScaled, size_t... kTiles>
+constexpr auto Launchers(std::index_sequence<kTiles...>) {
+  return std::array{LaunchTile<Config<kTiles, kBlockScaled>>...};
+}
+
+}  // namespace
+
+absl::Status LaunchFp8Gemm(gpu::NativeStream stream, const gpu::GemmCall& call, int tile) {
+  constexpr auto kTiles = std::make_index_sequence<kFp8Tiles.size()>();
+  const bool block_scaled = call.shape.pair.weights == Format::kFp8_128x128;
+  return (block_scaled ? Launchers<true>(kTiles) : Launchers<false>(kTiles))[tile](stream, call);
+}
+
+}  // namespace qmm::cuda

@@ -1,0 +1,114 @@
+// Hopper's warpgroup matrix instructions.
+//
+// A warpgroup adds a 64 x N product to `d`, N / 2 floats a thread. In warp w, lane l holds rows
+// 16 w + l / 4 (d[4 j], d[4 j + 1]) and 8 below it (d[4 j + 2], d[4 j + 3]), at columns
+// 8 j + 2 (l % 4) and the next.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cuda/sm90.cuh"
+
+namespace qmm::cuda {
+
+// Describes rows of 128 bytes with the 128-byte swizzle, starting at a multiple of 1024 bytes.
+class Operand {
+ public:
+  QMM_DEVICE explicit Operand(const void* rows) : address_(SharedAddress(rows) >> 4 & 0x3FFF) {}
+
+  // Of the 32 bytes of each row that one instruction multiplies.
+  QMM_DEVICE uint64_t Slice(int index) const {
+    constexpr uint64_t kEightRowStride = 1024 >> 4;
+    constexpr uint64_t kSwizzle128 = 1;
+    return kSwizzle128 << 62 | kEightRowStride << 32 | (address_ + 2 * index);
+  }
+
+ private:
+  uint32_t address_;
+};
+
+// Keeps the compiler from moving uses of these registers across the asynchronous instructions.
+template <int kCount>
+QMM_DEVICE void Pin(float (&registers)[kCount]) {
+  QMM_UNROLL
+  for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
+}
+template <int kCount>
+QMM_DEVICE void Pin(uint32_t (&registers)[kCount]) {
+  QMM_UNROLL
+  for (uint32_t& value : registers) asm volatile("" : "+r"(value)::"memory");
+}
+template <typename T, int kRows, int kCols>
+QMM_DEVICE void Pin(T (&registers)[kRows][kCols]) {
+  QMM_UNROLL
+  for (auto& row : registers) Pin(row);
+}
+
+QMM_DEVICE void BeginProducts() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+QMM_DEVICE void AwaitProducts() {
+  asm volatile("wgmma.commit_group.sync.aligned;\n wgmma.wait_group.sync.aligned 0;" ::: "memory");
+}
+
+// Inline PTX has to name every register. QMM_D<n> is the text for n of them, QMM_F<n> the operands.
+// clang-format off
+#define QMM_D8 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define QMM_D16 QMM_D8 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define QMM_D24 QMM_D16 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define QMM_D32 QMM_D24 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define QMM_D40 QMM_D32 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define QMM_D48 QMM_D40 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define QMM_D56 QMM_D48 ",%48,%49,%50,%51,%52,%53,%54,%55"
+#define QMM_D64 QMM_D56 ",%56,%57,%58,%59,%60,%61,%62,%63"
+#define QMM_D72 QMM_D64 ",%64,%65,%66,%67,%68,%69,%70,%71"
+#define QMM_D80 QMM_D72 ",%72,%73,%74,%75,%76,%77,%78,%79"
+#define QMM_D88 QMM_D80 ",%80,%81,%82,%83,%84,%85,%86,%87"
+#define QMM_D96 QMM_D88 ",%88,%89,%90,%91,%92,%93,%94,%95"
+#define QMM_EIGHT(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3]), \
+                     "+f"(d[(i) + 4]), "+f"(d[(i) + 5]), "+f"(d[(i) + 6]), "+f"(d[(i) + 7])
+#define QMM_F8 QMM_EIGHT(0)
+#define QMM_F16 QMM_F8, QMM_EIGHT(8)
+#define QMM_F24 QMM_F16, QMM_EIGHT(16)
+#define QMM_F32 QMM_F24, QMM_EIGHT(24)
+#define QMM_F40 QMM_F32, QMM_EIGHT(32)
+#define QMM_F48 QMM_F40, QMM_EIGHT(40)
+#define QMM_F56 QMM_F48, QMM_EIGHT(48)
+#define QMM_F64 QMM_F56, QMM_EIGHT(56)
+#define QMM_F72 QMM_F64, QMM_EIGHT(64)
+#define QMM_F80 QMM_F72, QMM_EIGHT(72)
+#define QMM_F88 QMM_F80, QMM_EIGHT(80)
+#define QMM_F96 QMM_F88, QMM_EIGHT(88)
+
+// E4M3, 32 deep, both operands in shared memory. Overwrites `d` unless `accumulate`.
+#define QMM_MULTIPLY_FP8(n, count, operands, flag)                                             \
+  QMM_DEVICE void MultiplyFp8(float (&d)[count], uint64_t a, uint64_t b, bool accumulate) {    \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, " flag ", 0;\n"                               \
+                 "wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3 "                   \
+                 "{" QMM_D##count "}, " operands ", p, 1, 1; }"                                \
+                 : QMM_F##count : "l"(a), "l"(b), "r"(int{accumulate}));                       \
+  }
+QMM_MULTIPLY_FP8(16, 8, "%8, %9", "%10")
+QMM_MULTIPLY_FP8(32, 16, "%16, %17", "%18")
+QMM_MULTIPLY_FP8(48, 24, "%24, %25", "%26")
+QMM_MULTIPLY_FP8(64, 32, "%32, %33", "%34")
+QMM_MULTIPLY_FP8(96, 48, "%48, %49", "%50")
+QMM_MULTIPLY_FP8(112, 56, "%56, %57", "%58")
+QMM_MULTIPLY_FP8(128, 64, "%64, %65", "%66")
+QMM_MULTIPLY_FP8(192, 96, "%96, %97", "%98")
+
+// BF16, 16 deep, with `a` in registers: this lane's two rows at columns 2 (l % 4) and the next, and
+// then both again 8 columns on.
+#define QMM_MULTIPLY_BF16(n, count, operands, flag)                                            \
+  QMM_DEVICE void MultiplyBF16(float (&d)[count], const uint32_t (&a)[4], uint64_t b,          \
+                               bool accumulate) {                                              \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, " flag ", 0;\n"                               \
+                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 "                   \
+                 "{" QMM_D##count "}, " operands ", p, 1, 1, 0; }"                             \
+                 : QMM_F##count                                                                \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{accumulate}));  \
+  }
+QMM_MULTIPLY_BF16(16, 8, "{%8,%9,%10,%11}, %12", "%13")
+QMM_MULTIPLY_BF16(64, 32, "{%32,%33,%34,%35}, %36", "%37")
+QMM_MULTIPLY_BF16(128, 64, "{%64,%65,%66,%67}, %68", "%69")
+// clang-format on
+
+}  // namespace qmm::cuda
