@@ -27,14 +27,18 @@ if(NOT CMAKE_CUDA_COMPILER)
 endif()
 set(CMAKE_CUDA_ARCHITECTURES OFF)  # older CMake does not know 90a
 enable_language(CUDA)
+if(CMAKE_VERSION VERSION_LESS 3.25.2)  # which is when CMake learned that nvcc has C++20
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+endif()
 
 add_library(qmm_cuda_kernels OBJECT sm90_fp8_gemm.cu sm90_mixed_gemm.cu pack.cu ${QMM_GPU_KERNELS})
 target_link_libraries(qmm_cuda_kernels PRIVATE qmm_backend_interface)
 target_compile_definitions(qmm_cuda_kernels PRIVATE QMM_DEVICE_HEADER="kernels/cuda/device.cuh")
 target_compile_options(qmm_cuda_kernels PRIVATE
-  -std=c++20 -gencode=arch=compute_90a,code=sm_90a --expt-relaxed-constexpr -fmad=false
+  -gencode=arch=compute_90a,code=sm_90a --expt-relaxed-constexpr -fmad=false
   $<$<BOOL:${QMM_WERROR}>:-Werror=all-warnings>)
-set_target_properties(qmm_cuda_kernels PROPERTIES CUDA_VISIBILITY_PRESET hidden)
+set_target_properties(qmm_cuda_kernels PROPERTIES CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden)
 
 qmm_backend(cuda
   SOURCES backend.cc launch.cc runtime.cc status.cc $<TARGET_OBJECTS:qmm_cuda_kernels>
