@@ -1,0 +1,45 @@
+"""The Python client of qmm, a gRPC service for quantized matmul.
+
+    with qmm.Client("127.0.0.1:50051") as client:
+        client.put_weights("up", w, format="fp8_row")
+        y = client.gemm(x, "up")
+
+Calls take and return NumPy arrays or torch tensors. `qmm.torch` moves a whole model's linear layers
+to the server.
+"""
+
+import importlib
+from types import ModuleType
+
+from qmm._client import AsyncClient, Client
+from qmm._types import (
+    CallOptions,
+    Error,
+    PluginInfo,
+    QuantizedTensor,
+    QuantizeOptions,
+    ServerInfo,
+    Tls,
+    WeightsInfo,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AsyncClient",
+    "CallOptions",
+    "Client",
+    "Error",
+    "PluginInfo",
+    "QuantizeOptions",
+    "QuantizedTensor",
+    "ServerInfo",
+    "Tls",
+    "WeightsInfo",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "torch":  # on first use, since PyTorch is optional and slow to import
+        return importlib.import_module("qmm.torch")
+    raise AttributeError(f"module 'qmm' has no attribute {name!r}")

@@ -1,0 +1,138 @@
+"""NumPy arrays and torch tensors as bytes, and back. PyTorch is used only if the caller does."""
+
+import math
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from qmm import _wire
+
+# A flat run of bytes: a NumPy array on the host, or a torch tensor on a GPU.
+Raw = Any
+# Where results go: a torch.device, or None for NumPy.
+Home = Any
+
+_FULL_NAMES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "u8": "uint8"}
+_SHORT_NAMES = {full: short for short, full in _FULL_NAMES.items()}
+_NUMPY_TYPES: dict[str, np.dtype[Any]] = {
+    "f32": np.dtype("<f4"),
+    "f16": np.dtype("<f2"),
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+    "u8": np.dtype("u1"),
+}
+_WIRE_TYPES = {_NUMPY_TYPES[name]: name for name in ("f32", "f16", "bf16")}
+
+
+@dataclass(frozen=True)
+class Spec:
+    """An array without its bytes."""
+
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * _NUMPY_TYPES[self.dtype].itemsize
+
+
+def is_tensor(x: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(x, torch.Tensor)
+
+
+def home_of(x: Any) -> Home:
+    return x.device if is_tensor(x) else None
+
+
+def dtype_name(dtype: Any) -> str:
+    """The wire's name for "bf16", "bfloat16", torch.bfloat16, np.float32 and the like."""
+    name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+    return _wire.DTYPES.canonical(_SHORT_NAMES.get(name.lower(), name))
+
+
+def _flatten(x: Any) -> Raw:
+    if not is_tensor(x):
+        return np.ascontiguousarray(x).reshape(-1).view(np.uint8)
+    torch = sys.modules["torch"]
+    # A tensor of one element or none counts as contiguous whatever its stride.
+    flat = x.detach().contiguous().as_strided((x.numel(),), (1,)).view(torch.uint8)
+    return flat if flat.is_cuda else flat.cpu().numpy()
+
+
+def _to_float32(x: Any) -> Any:
+    if is_tensor(x):
+        if x.is_complex():
+            raise TypeError(f"expected real numbers, not {x.dtype}")
+        narrow = x.float()
+        overflowed = x.element_size() > 4 and (narrow.isinf() & x.isfinite()).any()
+    else:
+        if not np.can_cast(x.dtype, np.longdouble):
+            raise TypeError(f"expected real numbers, not {x.dtype}")
+        with np.errstate(over="ignore"):
+            narrow = x.astype("<f4")
+        overflowed = x.itemsize > 4 and (np.isinf(narrow) & np.isfinite(x)).any()
+    if overflowed:
+        raise ValueError(f"a {x.dtype} value is too large for float32")
+    return narrow
+
+
+def dense(x: Any) -> tuple[Spec, Raw]:
+    """Anything but float32, float16 and bfloat16 is rounded to float32."""
+    if is_tensor(x):
+        name = _SHORT_NAMES.get(str(x.dtype).removeprefix("torch."))
+    else:
+        x = np.asarray(x)
+        name = _WIRE_TYPES.get(x.dtype)
+    if name is None or name == "u8":
+        x, name = _to_float32(x), "f32"
+    return Spec(name, tuple(x.shape)), _flatten(x)
+
+
+def float32_bytes(x: Any) -> Raw:
+    return _flatten(_to_float32(x if is_tensor(x) else np.asarray(x)))
+
+
+def code_bytes(x: Any, what: str) -> Raw:
+    """Takes uint8, and the FP8 types of PyTorch and ml_dtypes that are the wire's."""
+    name = str(getattr(x, "dtype", type(x).__name__)).removeprefix("torch.")
+    if name not in ("uint8", "float8_e4m3fn", "float8_e8m0fnu", "float4_e2m1fn_x2"):
+        raise TypeError(f"{what} must be an array of uint8, not {name}")
+    return _flatten(x)
+
+
+def on_host(raw: Raw) -> NDArray[np.uint8]:
+    host: NDArray[np.uint8] = raw.cpu().numpy() if is_tensor(raw) else raw
+    return host
+
+
+def copy_out(raw: Raw, spec: Spec, home: Home) -> Any:
+    """A new array at `home`, with the bytes of `raw`."""
+    if home is None:
+        return raw.copy().view(_NUMPY_TYPES[spec.dtype]).reshape(spec.shape)
+    torch = sys.modules["torch"]
+    dtype = getattr(torch, _FULL_NAMES[spec.dtype])
+    if spec.nbytes == 0:
+        return torch.empty(spec.shape, dtype=dtype, device=home)
+    owned = raw.clone() if is_tensor(raw) else torch.from_numpy(raw.copy())
+    return owned.view(dtype).reshape(spec.shape).to(home)
+
+
+def quantized_specs(format: str, shape: tuple[int, ...], scale_layout: str) -> tuple[Spec, Spec]:
+    """The codes and the scales of a quantized tensor."""
+    *leading, cols = shape or (1,)
+    rows = math.prod(leading)
+    codes = Spec("u8", (*leading, -(-cols // 2) if "fp4" in format else cols))
+    if format == "fp8_tensor":
+        return codes, Spec("f32", (1, 1))
+    block_rows = {"fp8_128x128": 128, "nvfp4_16x16": 16}.get(format, 1)
+    block_cols = (
+        max(cols, 1) if format == "fp8_row" else {"fp": 128, "mx": 32, "nv": 16}[format[:2]]
+    )
+    scale_rows, scale_cols = -(-rows // block_rows), -(-cols // block_cols)
+    if scale_layout == "swizzled_128x4":
+        scale_rows, scale_cols = -(-scale_rows // 128) * 128, -(-scale_cols // 4) * 4
+    return codes, Spec("f32" if format.startswith("fp8") else "u8", (scale_rows, scale_cols))

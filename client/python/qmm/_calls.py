@@ -1,0 +1,316 @@
+"""The calls of both clients, as steps."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Unpack
+
+import grpc
+
+from qmm import _arrays, _wire
+from qmm._address import Address
+from qmm._arrays import Spec
+from qmm._catalog import Catalog, Content
+from qmm._connection import Connection, Dialer, Retries
+from qmm._dispatcher import Call, Dispatcher
+from qmm._regions import RegionPool
+from qmm._steps import Blocking, Steps
+from qmm._transfer import Transfer
+from qmm._types import (
+    Array,
+    CallOptions,
+    Error,
+    QuantizedTensor,
+    QuantizeOptions,
+    ServerInfo,
+    Tls,
+    Weights,
+    WeightsInfo,
+)
+from qmm._wire import Message
+
+Scheme = str | QuantizeOptions
+
+
+class Calls:
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        tls: Tls | bool = False,
+        token: str | None = None,
+        timeout: float = 60.0,
+        upload_timeout: float = 600.0,
+        max_attempts: int = 8,
+        restore_weights: bool = True,
+        shared_memory: bool = True,
+    ):
+        """Checks the options. Connections open on first use and reopen by themselves.
+
+        Args:
+          address: HOST:PORT, unix:PATH, or replicas as IP:PORT,IP:PORT or a DNS name. By default
+            $QMM_SERVER, or else 127.0.0.1:50051.
+          tls: True, or the files to use.
+          token: A bearer token; by default $QMM_TOKEN.
+          timeout: Of a call in seconds, retries included.
+          upload_timeout: Of `put_weights`.
+          max_attempts: 1 turns retries off.
+          restore_weights: Keep each upload in memory, to send again to a server that lacks it.
+          shared_memory: Pass large tensors, and all on a GPU, through a local server's memory.
+        """
+        parsed = Address.parse(address or os.environ.get("QMM_SERVER") or "127.0.0.1:50051")
+        token = os.environ.get("QMM_TOKEN", "") if token is None else token
+        dialer = Dialer(parsed, Tls() if tls is True else tls or None, token.strip())
+        self._timeout, self._upload_timeout = timeout, upload_timeout
+        self._max_attempts = max_attempts
+        self._connection = Connection(dialer, parsed.target)
+        self._catalog = Catalog(dialer, restore_weights)
+        self._regions = RegionPool(self._connection, parsed, shared_memory)
+        self._dispatcher = Dispatcher(self._connection, self._catalog, self._regions)
+
+    def _close(self) -> None:
+        self._regions.close()
+        self._catalog.close()
+        self._connection.close()
+
+    def _quantize(
+        self,
+        x: Array,
+        format: Scheme,
+        *,
+        scale_layout: str = "row_major",
+        **options: Unpack[CallOptions],
+    ) -> Steps[QuantizedTensor[Array]]:
+        """The codes and scales of `x`. `scale_layout` may be "swizzled_128x4"."""
+        call, spec = self._begin_quantize(x, format, options)
+        transfer, request = call.transfer, call.transfer.request
+        name = _wire.FORMATS.canonical(format if isinstance(format, str) else format.format)
+        request.scale_layout = _wire.SCALE_LAYOUTS.number(scale_layout)
+        layout = _wire.SCALE_LAYOUTS.name(request.scale_layout)
+        codes, scales = _arrays.quantized_specs(name, spec.shape, layout)
+        transfer.expect(request, "output", codes)
+        transfer.expect(request, "scales_output", scales)
+
+        def read(reply: Message) -> QuantizedTensor[Array]:
+            q = reply.quantized
+            return QuantizedTensor(
+                name,
+                spec.shape,
+                transfer.receive(q.codes, codes),
+                transfer.receive(q.scales, scales),
+                q.global_scale if q.HasField("global_scale") else None,
+                layout,
+                reply.amax,
+                reply.non_finite_count,
+            )
+
+        return self._dispatcher.run(call, read)
+
+    def _fake_quantize(
+        self, x: Array, format: Scheme, **options: Unpack[CallOptions]
+    ) -> Steps[Array]:
+        """The values that the codes of `x` stand for, in its own type."""
+        call, spec = self._begin_quantize(x, format, options)
+        transfer = call.transfer
+        transfer.request.fake = True
+        transfer.expect(transfer.request, "output", spec)
+        return self._dispatcher.run(
+            call, lambda reply: transfer.receive_dense(reply.fake_quantized)
+        )
+
+    def _dequantize(
+        self,
+        q: QuantizedTensor[Array],
+        *,
+        output_dtype: Any = "f32",
+        **options: Unpack[CallOptions],
+    ) -> Steps[Array]:
+        """The values that `q` stands for."""
+        call = self._begin("Dequantize", options)
+        transfer, request = call.transfer, call.transfer.request
+        transfer.send_quantized(request.input, q)
+        dtype = _arrays.dtype_name(output_dtype)
+        request.output_dtype = _wire.DTYPES.number(dtype)
+        transfer.expect(request, "output", Spec(dtype, tuple(q.shape)))
+        return self._dispatcher.run(call, lambda reply: transfer.receive_dense(reply.output))
+
+    def _gemm(
+        self,
+        x: QuantizedTensor[Array] | Array,
+        weights: Weights,
+        *,
+        activations: Scheme | None = None,
+        bias: Any = None,
+        output_dtype: Any = None,
+        **options: Unpack[CallOptions],
+    ) -> Steps[Array]:
+        """x[..., K] times the transpose of weights[N, K], plus any bias.
+
+        A dense `x` is quantized as `activations` says, or else as was stored with the weights. The
+        result has the type of `x` by default, or float32 if `x` is quantized.
+        """
+        call = self._begin("ScaledGemm", options)
+        transfer, request = call.transfer, call.transfer.request
+        spec = self._send_activations(transfer, request.a, x, activations, [weights])
+        yield from self._add_product(call, request, spec, weights, output_dtype)
+        if bias is not None:
+            transfer.send_dense(request.bias, bias)
+        y: Array = yield from self._dispatcher.run(
+            call, lambda reply: transfer.receive_dense(reply.output)
+        )
+        return y
+
+    def _multi_gemm(
+        self,
+        x: QuantizedTensor[Array] | Array,
+        weights: Sequence[Weights],
+        *,
+        activations: Scheme | None = None,
+        output_dtype: Any = None,
+        **options: Unpack[CallOptions],
+    ) -> Steps[list[Array]]:
+        """`gemm` with each of `weights`, in one round trip."""
+        if isinstance(weights, str):
+            raise TypeError("weights must be a list, not one name")
+        call = self._begin("MultiGemm", options)
+        transfer, request = call.transfer, call.transfer.request
+        spec = self._send_activations(transfer, request.shared_a, x, activations, weights)
+        for each in weights:
+            yield from self._add_product(call, request.products.add(), spec, each, output_dtype)
+        return (yield from self._run_for_outputs(call))
+
+    def _run_op(
+        self,
+        name: str,
+        inputs: Sequence[Array],
+        arguments: Mapping[str, str] | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Steps[list[Array]]:
+        """The outputs of a plugin's operation."""
+        if not isinstance(inputs, Sequence):
+            raise TypeError("inputs must be a list of arrays")
+        call = self._begin("RunOp", options)
+        request = call.transfer.request
+        request.name = name
+        request.arguments.update(arguments or {})
+        for x in inputs:
+            call.transfer.send_dense(request.inputs.add(), x)
+        return self._run_for_outputs(call)
+
+    def _put_weights(
+        self,
+        name: str,
+        weights: Any,
+        format: Scheme | None = None,
+        *,
+        bias: Any = None,
+        activations: Scheme = "bf16",
+        replace: bool = False,
+        timeout: float | None = None,
+    ) -> Steps[WeightsInfo]:
+        """Keeps weights[N, K] on every replica: a QuantizedTensor, or an array and a `format`.
+
+        `bias` and `activations` stay with them. Without `replace`, other content under the name
+        is ALREADY_EXISTS.
+        """
+        transfer = Transfer("PutWeights")
+        header = transfer.request
+        header.name = name
+        if isinstance(weights, QuantizedTensor):
+            transfer.send_quantized(header.weights.quantized, weights)
+        else:
+            transfer.send_dense(header.weights.dense, weights)
+        if format is not None:
+            _wire.write_options(header.weights.quantize, format)
+        if bias is not None:
+            transfer.send_dense(header.bias, bias)
+        _wire.write_options(header.activations, activations)
+        content = yield Blocking(lambda: Content(transfer, keep=self._catalog.restores))
+        retries = self._retries(self._upload_timeout if timeout is None else timeout)
+
+        def attempt() -> Steps[WeightsInfo]:
+            info: WeightsInfo = yield Blocking(
+                lambda: self._catalog.put(content, replace, retries.deadline)
+            )
+            return info
+
+        return (yield from retries.repeat(attempt))
+
+    def _delete_weights(self, name: str, *, timeout: float | None = None) -> Steps[None]:
+        """Deletes weights from every replica that can be reached."""
+        retries, attempts = self._retries(timeout), 0
+
+        def attempt() -> Steps[None]:
+            nonlocal attempts
+            attempts += 1
+            found = yield Blocking(lambda: self._catalog.delete(name, retries.deadline))
+            if not found and attempts == 1:  # an earlier attempt may have got through
+                raise Error(grpc.StatusCode.NOT_FOUND, f"no weights are named {name!r}")
+
+        return retries.repeat(attempt)
+
+    def _list_weights(self, *, timeout: float | None = None) -> Steps[list[WeightsInfo]]:
+        """The weights on the server, or on one of the replicas."""
+        reply = yield from self._query("ListWeights", timeout)
+        return [_wire.read_weights_info(info) for info in reply.weights]
+
+    def _server_info(self, *, timeout: float | None = None) -> Steps[ServerInfo]:
+        """What the server, or one of the replicas, is and offers."""
+        return _wire.read_server_info((yield from self._query("GetServerInfo", timeout)))
+
+    def _retries(self, timeout: float | None) -> Retries:
+        return Retries(self._max_attempts, self._timeout if timeout is None else timeout)
+
+    def _query(self, method: str, timeout: float | None) -> Steps[Message]:
+        request = _wire.message_class(f"{method}Request")()
+        return self._retries(timeout).call(self._connection, method, request)
+
+    def _begin(self, method: str, options: CallOptions) -> Call:
+        if unknown := options.keys() - CallOptions.__optional_keys__:
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        transfer = Transfer(method)
+        if "priority" in options:
+            transfer.request.priority = _wire.PRIORITIES.number(options["priority"])
+        trace = options.get("traceparent")
+        metadata = (("traceparent", trace),) if trace else ()
+        return Call(transfer, self._retries(options.get("timeout")), metadata)
+
+    def _begin_quantize(self, x: Any, format: Scheme, options: CallOptions) -> tuple[Call, Spec]:
+        call = self._begin("Quantize", options)
+        _wire.write_options(call.transfer.request.options, format)
+        return call, call.transfer.send_dense(call.transfer.request.input, x)
+
+    @staticmethod
+    def _send_activations(
+        transfer: Transfer, a: Message, x: Any, scheme: Scheme | None, weights: Sequence[Weights]
+    ) -> Spec:
+        if scheme is not None:
+            _wire.write_options(a.quantize, scheme)
+        if isinstance(x, QuantizedTensor):
+            transfer.send_quantized(a.quantized, x)
+            return Spec("f32", tuple(x.shape))
+        resident = any(not isinstance(each, QuantizedTensor) for each in weights)
+        a.quantize_as_stored = scheme is None and resident
+        return transfer.send_dense(a.dense, x)
+
+    def _add_product(
+        self, call: Call, product: Message, x: Spec, weights: Weights, output_dtype: Any
+    ) -> Steps[None]:
+        if isinstance(weights, QuantizedTensor):
+            call.transfer.send_quantized(product.b.quantized, weights)
+            rows = weights.shape[0]
+        elif isinstance(weights, WeightsInfo):
+            product.b.weights, rows = weights.name, weights.shape[0]
+            call.weights.append((product.b, weights.digest))
+        elif isinstance(weights, str):
+            product.b.weights = weights
+            call.weights.append((product.b, ""))
+            rows = yield from self._dispatcher.rows_of(weights, call)
+        else:
+            raise TypeError("weights must be a name, a WeightsInfo or a QuantizedTensor")
+        dtype = x.dtype if output_dtype is None else _arrays.dtype_name(output_dtype)
+        product.output_dtype = _wire.DTYPES.number(dtype)
+        call.transfer.expect(product, "output", Spec(dtype, (*x.shape[:-1], rows)))
+
+    def _run_for_outputs(self, call: Call) -> Steps[list[Any]]:
+        receive = call.transfer.receive_dense
+        return self._dispatcher.run(call, lambda reply: [receive(y) for y in reply.outputs])

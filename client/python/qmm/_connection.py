@@ -1,0 +1,175 @@
+"""gRPC channels, single attempts at a call, and when to make another."""
+
+import asyncio
+import contextlib
+import json
+import math
+import random
+import re
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import grpc
+
+from qmm import _wire
+from qmm._address import Address
+from qmm._steps import Sleep, Steps
+from qmm._types import Error, Tls
+from qmm._wire import Message
+
+T = TypeVar("T")
+Metadata = tuple[tuple[str, str], ...]
+
+_CHANNEL_OPTIONS: list[tuple[str, Any]] = [
+    ("grpc.max_receive_message_length", -1),  # the server has the limits
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.enable_retries", 0),  # gRPC's would miss weights and regions
+    ("grpc.http2.max_frame_size", (1 << 24) - 1),
+    ("grpc.http2.lookahead_bytes", 16 << 20),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.dns_min_time_between_resolutions_ms", 2000),
+]
+# Watching health takes a draining replica out of rotation before it stops.
+_BALANCED = {"loadBalancingConfig": [{"round_robin": {}}], "healthCheckConfig": {"serviceName": ""}}
+
+
+@contextlib.contextmanager
+def as_errors() -> Iterator[None]:
+    """Turns gRPC's exceptions into Error."""
+    try:
+        yield
+    except grpc.RpcError as failure:
+        code = failure.code()
+        if code in (grpc.StatusCode.CANCELLED, grpc.StatusCode.UNKNOWN):
+            code = grpc.StatusCode.UNAVAILABLE  # as a server that stops abruptly ends its calls
+        hint = dict(failure.trailing_metadata() or ()).get("grpc-retry-pushback-ms", "")
+        retry_after = int(hint) / 1000 if hint.isdigit() else None
+        raise Error(code, failure.details() or "", retry_after) from None
+
+
+class Dialer:
+    """Opens channels to an address, or to one of its replicas."""
+
+    def __init__(self, address: Address, tls: Tls | None, token: str):
+        if not re.fullmatch(r"[!-~]*", token):
+            raise ValueError("a token is one word of printable ASCII")
+        self.address = address
+        self.metadata: Metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        self._options = list(_CHANNEL_OPTIONS)
+        self._credentials = None
+        if address.local:
+            self._options.append(("grpc.enable_http_proxy", 0))
+        if tls is not None:
+            if (tls.cert is None) != (tls.key is None):
+                raise ValueError("Tls.cert and Tls.key go together")
+            files = (tls.ca, tls.key, tls.cert)
+            self._credentials = grpc.ssl_channel_credentials(
+                *(None if path is None else Path(path).read_bytes() for path in files)
+            )
+            if name := tls.server_name or address.host:
+                self._options.append(("grpc.ssl_target_name_override", name))
+
+    def dial(self, target: str) -> grpc.Channel:
+        options = self._options
+        if target == self.address.target and not self.address.single:
+            options = [*options, ("grpc.service_config", json.dumps(_BALANCED))]
+        if self._credentials is None:
+            return grpc.insecure_channel(target, options)
+        return grpc.secure_channel(target, self._credentials, options)
+
+
+class Connection:
+    """A channel with the service's methods."""
+
+    def __init__(self, dialer: Dialer, target: str):
+        self.metadata = dialer.metadata
+        self._channel = dialer.dial(target)
+        self._methods: dict[str, Any] = {}
+
+    def method(self, name: str) -> Any:
+        if name not in self._methods:
+            arity = {"PutWeights": "stream_unary", "OpenRegion": "unary_stream"}
+            self._methods[name] = getattr(self._channel, arity.get(name, "unary_unary"))(
+                f"/{_wire.SERVICE}/{name}",
+                _wire.message_class(f"{name}Request").SerializeToString,
+                _wire.message_class(f"{name}Response").FromString,
+            )
+        return self._methods[name]
+
+    def rpc(self, name: str, request: Any, deadline: float, metadata: Metadata = ()) -> "Rpc":
+        timeout = None if math.isinf(deadline) else deadline - time.monotonic()
+        return Rpc(self.method(name), request, timeout, self.metadata + metadata)
+
+    def close(self) -> None:
+        self._channel.close()
+
+
+@dataclass
+class Rpc:
+    """A step: one attempt at a call."""
+
+    method: Any
+    request: Any
+    timeout: float | None
+    metadata: Metadata
+
+    def run(self) -> Message:
+        with as_errors():
+            return self.method(self.request, self.timeout, self.metadata)
+
+    async def run_async(self) -> Message:
+        loop, finished = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake(_: object) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop may outlast a cancelled call, or not
+                loop.call_soon_threadsafe(finished.set)
+
+        call = self.method.future(self.request, self.timeout, self.metadata)
+        call.add_done_callback(wake)
+        try:
+            await finished.wait()
+        finally:
+            call.cancel()
+        with as_errors():
+            return call.result()
+
+
+class Retries:
+    """Paces the attempts at one call. Every call is idempotent, so another is always safe."""
+
+    def __init__(self, max_attempts: int, timeout: float):
+        self.deadline = time.monotonic() + timeout
+        self._attempts_left = max_attempts - 1
+        self._backoff = 0.005
+
+    def wait(self, error: Error, *, mended: bool = False) -> Steps[None]:
+        """Waits until it is time for another attempt, or raises `error` if there is to be none."""
+        jitter = random.uniform(0, 0.5)  # callers that failed together come back apart
+        if error.retry_after is not None:
+            delay = error.retry_after * (1 + jitter)
+        elif mended or error.code == grpc.StatusCode.UNAVAILABLE:
+            delay = self._backoff * (1 - jitter)
+            self._backoff = min(self._backoff * 3, 1.0)
+        else:
+            raise error
+        if self._attempts_left <= 0 or time.monotonic() + delay >= self.deadline:
+            raise error
+        self._attempts_left -= 1
+        yield Sleep(delay)
+
+    def repeat(self, attempt: Callable[[], Steps[T]]) -> Steps[T]:
+        while True:
+            try:
+                return (yield from attempt())
+            except Error as error:
+                yield from self.wait(error)
+
+    def call(self, connection: Connection, method: str, request: Message) -> Steps[Message]:
+        def attempt() -> Steps[Message]:
+            return (yield connection.rpc(method, request, self.deadline))
+
+        return self.repeat(attempt)

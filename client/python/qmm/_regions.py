@@ -1,0 +1,195 @@
+"""Memory shared with a server on this host, and a pool of it."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import socket
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import grpc
+import numpy as np
+
+from qmm import _arrays, _wire
+from qmm._address import Address
+from qmm._arrays import Raw
+from qmm._connection import Connection, as_errors
+from qmm._types import Error
+from qmm._wire import Message
+
+_SMALLEST_REGION = 1 << 20
+_MOST_REGIONS = 32
+_MOST_IDLE_BYTES = 256 << 20
+_RETRY_SECONDS = 10.0  # after a server declines a region
+
+
+def _map_host(reply: Message, size: int, address: Address, timeout: float) -> Raw:
+    path = f"{address.unix_path}.regions" if address.unix_path else reply.handoff_socket
+    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM) as handoff:
+        handoff.settimeout(timeout)
+        handoff.connect("\0" + path[1:] if path.startswith("@") else path)
+        handoff.sendall(reply.region.encode())
+        _, descriptors, _, _ = socket.recv_fds(handoff, 1, 1)
+    if not descriptors:
+        raise OSError("the server handed over no memory")
+    try:
+        return np.frombuffer(mmap.mmap(descriptors[0], size), np.uint8)
+    finally:
+        os.close(descriptors[0])
+
+
+class _IpcHandle(ctypes.Structure):
+    _fields_ = (("bytes", ctypes.c_ubyte * 64),)
+
+
+class _DeviceMapping:
+    """The server's GPU memory, for torch.as_tensor. It is unmapped with the last tensor on it."""
+
+    def __init__(self, reply: Message, size: int, device: Any):
+        torch = sys.modules["torch"]
+        if reply.device_runtime == "cuda" and not torch.version.hip:
+            library = ctypes.CDLL("libcuda.so.1")
+            open_handle, close = library.cuIpcOpenMemHandle_v2, library.cuIpcCloseMemHandle
+        elif reply.device_runtime == "hip" and torch.version.hip:
+            library = ctypes.CDLL(torch._C.__file__)  # whose dependencies hold PyTorch's own HIP
+            open_handle, close = library.hipIpcOpenMemHandle, library.hipIpcCloseMemHandle
+        else:
+            raise OSError(f"this PyTorch cannot map {reply.device_runtime} memory")
+
+        def on_device(function: Any, *arguments: Any) -> int:
+            with torch.cuda.device(device):
+                torch.cuda.synchronize()  # which also makes the context current in this thread
+                return int(function(*arguments))
+
+        pointer, lazy_peer_access = ctypes.c_void_p(), ctypes.c_uint(1)
+        handle = _IpcHandle.from_buffer_copy(reply.ipc_handle)
+        if error := on_device(open_handle, ctypes.byref(pointer), handle, lazy_peer_access):
+            raise OSError(f"mapping the server's GPU memory failed with error {error}")
+        weakref.finalize(self, on_device, close, pointer).atexit = False
+        self.__cuda_array_interface__ = {
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (pointer.value, False),
+            "version": 2,
+        }
+
+
+class Region:
+    """Open until `close`, or until the server goes. `gpu` is None for host memory."""
+
+    def __init__(
+        self, connection: Connection, address: Address, gpu: Any, size: int, timeout: float
+    ):
+        self.gpu, self.size = gpu, size
+        kind = _wire.REGION_KINDS.number("host" if gpu is None else "device")
+        request = _wire.message_class("OpenRegionRequest")(kind=kind, size=size)
+        # The stream has no deadline, since the region lasts as long as it does.
+        self._stream = connection.method("OpenRegion")(request, None, connection.metadata)
+        watchdog = threading.Timer(timeout, self._stream.cancel)
+        watchdog.start()
+        try:
+            with as_errors():
+                reply = next(self._stream)
+            self.handle: str = reply.region
+            if gpu is None:
+                self.memory = _map_host(reply, size, address, timeout)
+            else:
+                self.memory = sys.modules["torch"].as_tensor(_DeviceMapping(reply, size, gpu))
+        except BaseException:
+            self._stream.cancel()
+            raise
+        finally:
+            watchdog.cancel()
+
+    @property
+    def alive(self) -> bool:
+        return bool(self._stream.is_active())
+
+    def write(self, offset: int, raw: Raw) -> None:
+        if self.gpu is None:
+            raw = _arrays.on_host(raw)
+        self.memory[offset : offset + len(raw)] = raw
+
+    def settle(self) -> None:
+        """Waits for the copies in or out: the server never waits on this process's GPU work."""
+        if self.gpu is not None:
+            for gpu in {self.gpu, self.memory.device}:
+                sys.modules["torch"].cuda.current_stream(gpu).synchronize()
+
+    def close(self) -> None:
+        self.memory = None
+        self._stream.cancel()
+
+
+class RegionPool:
+    """Lends a whole region to each call. Thread-safe."""
+
+    def __init__(self, connection: Connection, address: Address, enabled: bool):
+        self._connection, self._address = connection, address
+        self._enabled = enabled and address.single and address.local and sys.platform == "linux"
+        self._lock = threading.Lock()
+        self._idle: list[Region] = []  # the longest idle first
+        self._regions: weakref.WeakSet[Region] = weakref.WeakSet()
+        self._declined_until: dict[Any, float] = {}
+
+    def offers(self, gpu: Any) -> bool:
+        return self._enabled and time.monotonic() >= self._declined_until.get(gpu, 0)
+
+    def take_idle(self, gpu: Any, size: int) -> Region | None:
+        with self._lock:
+            self._idle = [region for region in self._idle if region.alive]
+            fitting = [each for each in self._idle if each.gpu == gpu and each.size >= size]
+            if not fitting:
+                return None
+            region = min(fitting, key=lambda each: each.size)
+            self._idle.remove(region)
+            return region
+
+    def open(self, gpu: Any, size: int, deadline: float) -> Region | None:
+        """None if there is none to be had; the call's tensors then travel in its messages."""
+        with self._lock:
+            if len(self._regions) >= _MOST_REGIONS:
+                if not self._idle:
+                    return None
+                self._idle.pop(0).close()
+        size = max(1 << (size - 1).bit_length(), _SMALLEST_REGION)
+        timeout = min(max(deadline - time.monotonic(), 0.001), _RETRY_SECONDS)
+        try:
+            region = Region(self._connection, self._address, gpu, size, timeout)
+        except (Error, OSError, StopIteration) as error:
+            if not (isinstance(error, Error) and error.code == grpc.StatusCode.UNAVAILABLE):
+                self._declined_until[gpu] = time.monotonic() + _RETRY_SECONDS
+            return None
+        with self._lock:
+            self._regions.add(region)
+        return region
+
+    @contextlib.contextmanager
+    def lent(self, region: Region) -> Iterator[None]:
+        """Takes the region back, unless a failed call may still be writing to it."""
+        try:
+            yield
+        except BaseException as error:
+            if isinstance(error, Error) and error.code == grpc.StatusCode.RESOURCE_EXHAUSTED:
+                self._take_back(region)
+            else:
+                region.close()
+            raise
+        self._take_back(region)
+
+    def _take_back(self, region: Region) -> None:
+        with self._lock:
+            self._idle.append(region)
+            while len(self._idle) > 1 and sum(each.size for each in self._idle) > _MOST_IDLE_BYTES:
+                self._idle.pop(0).close()
+
+    def close(self) -> None:
+        with self._lock:
+            self._enabled = False
+            while self._idle:
+                self._idle.pop().close()

@@ -1,0 +1,107 @@
+"""A request whose tensors are placed late: inside the message, or in a region."""
+
+from typing import Any
+
+import grpc
+import numpy as np
+
+from qmm import _arrays, _wire
+from qmm._arrays import Home, Raw, Spec
+from qmm._regions import Region
+from qmm._types import Error, QuantizedTensor
+from qmm._wire import Message
+
+_ALIGNMENT = 256
+
+
+def _padded(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+class Transfer:
+    def __init__(self, method: str):
+        self.method = method
+        self.request: Message = _wire.message_class(f"{method}Request")()
+        self.home: Home = None  # of the first tensor sent
+        self.inputs: list[tuple[Message, Raw]] = []  # each with the Buffer that is to hold it
+        self._outputs: list[tuple[Message, str, int]] = []
+        self._region: Region | None = None
+
+    def _send(self, buffer: Message, raw: Raw, source: Any) -> None:
+        if not self.inputs:
+            self.home = _arrays.home_of(source)
+        self.inputs.append((buffer, raw))
+
+    def send_dense(self, tensor: Message, x: Any) -> Spec:
+        spec, raw = _arrays.dense(x)
+        tensor.dtype = _wire.DTYPES.number(spec.dtype)
+        tensor.shape.extend(spec.shape)
+        self._send(tensor.values, raw, x)
+        return spec
+
+    def send_quantized(self, tensor: Message, q: QuantizedTensor[Any]) -> None:
+        tensor.format = _wire.FORMATS.number(q.format)
+        tensor.shape.extend(q.shape)
+        tensor.scale_layout = _wire.SCALE_LAYOUTS.number(q.scale_layout)
+        if q.global_scale is not None:
+            tensor.global_scale = float(q.global_scale)
+        self._send(tensor.codes, _arrays.code_bytes(q.codes, "codes"), q.codes)
+        if _wire.FORMATS.name(tensor.format).startswith("fp8"):
+            self._send(tensor.scales, _arrays.float32_bytes(q.scales), q.scales)
+        else:
+            self._send(tensor.scales, _arrays.code_bytes(q.scales, "scales"), q.scales)
+
+    def expect(self, message: Message, field: str, spec: Spec) -> None:
+        """Has a result go to the region, if there is one, through the RegionSlice in `field`."""
+        if spec.nbytes:
+            self._outputs.append((message, field, spec.nbytes))
+
+    @property
+    def gpu(self) -> Any:
+        return self.home if self.home is not None and self.home.type == "cuda" else None
+
+    @property
+    def region_bytes(self) -> int:
+        inputs = sum(_padded(len(raw)) for _, raw in self.inputs)
+        return inputs + sum(_padded(size) for _, _, size in self._outputs)
+
+    def place(self, region: Region | None) -> None:
+        """Completes the request, for the first time or anew."""
+        self._region = region
+        offset = 0
+
+        def allot(region_slice: Message, region: Region, size: int) -> None:
+            nonlocal offset
+            region_slice.region, region_slice.offset, region_slice.size = (
+                region.handle,
+                offset,
+                size,
+            )
+            offset += _padded(size)
+
+        for buffer, raw in self.inputs:
+            # A device region takes only the tensors that are on a GPU already.
+            if region is None or not len(raw) or (region.gpu and not _arrays.is_tensor(raw)):
+                buffer.data = _arrays.on_host(raw).tobytes()
+            else:
+                region.write(offset, raw)
+                allot(buffer.slice, region, len(raw))
+        for message, field, size in self._outputs:
+            message.ClearField(field)
+            if region is not None:
+                allot(getattr(message, field), region, size)
+        if region is not None:
+            region.settle()
+
+    def receive(self, buffer: Message, spec: Spec) -> Any:
+        if self._region is not None and buffer.HasField("slice"):
+            raw = self._region.memory[buffer.slice.offset : buffer.slice.offset + spec.nbytes]
+        else:
+            raw = np.frombuffer(buffer.data, np.uint8)
+        if len(raw) != spec.nbytes:
+            raise Error(grpc.StatusCode.INTERNAL, f"the server sent {len(raw)} bytes for {spec}")
+        return _arrays.copy_out(raw, spec, self.home)
+
+    def receive_dense(self, tensor: Message) -> Any:
+        spec = Spec(_wire.DTYPES.name(tensor.dtype), tuple(tensor.shape))
+        return self.receive(tensor.values, spec)
