@@ -1,8 +1,8 @@
 // The two ways to multiply, each with decoders that turn packed weights into its operands.
 //
 // A decoder takes one vector of codes, which holds four wire bytes from each of kLanes columns, and
-// gives kWords vectors with a column in each lane, in order of K. `Place` is its inverse: it puts a
-// column's four bytes wherever makes decoding cheapest.
+// gives kWords vectors with a column in each lane, in order of K. The compiler shares the work that
+// they have in common. `Place` is the inverse: it puts a column's bytes where decoding is cheapest.
 #include <array>
 #include <cstdint>
 #include <cstring>
@@ -37,10 +37,21 @@ inline void PlaceHalves(uint32_t word, uint8_t* first, int distance) {
   std::memcpy(first + distance, &halves[1], 2);
 }
 
-// So that InterleaveLower finds every column's first two bytes, and InterleaveUpper its last two.
+// So that the first half of Interleave has every column's first two bytes, and the second the rest.
 inline void PlaceForInterleave(uint32_t word, int lane, uint8_t* vector) {
   PlaceHalves(word, vector + lane / 4 * 16 + lane % 4 * 2, 8);
 }
+
+HWY_INLINE Ints Interleave(Bytes low, Bytes high, int half) {
+  return AsInts(half == 0 ? hn::InterleaveLower(kU8, low, high)
+                          : hn::InterleaveUpper(kU8, low, high));
+}
+
+#if QMM_AVX512
+HWY_INLINE __m512i SkipNibbles(Bytes codes, int count) {
+  return count == 0 ? codes.raw : _mm512_srli_epi32(codes.raw, 4 * count);
+}
+#endif
 
 // Fused multiply-adds on float32, which every target has.
 struct Float32Arithmetic {
@@ -57,15 +68,12 @@ struct Float32Arithmetic {
       PlaceHalves(word, vector + 2 * lane, kVectorBytes / 2);
     }
 
-    static HWY_INLINE void Decode(Bytes codes, Floats* words) {
+    static HWY_INLINE Floats Word(Bytes codes, int i) {
       const Shorts pairs = hn::BitCast(kI16, codes);
-      const Shorts fields = hn::Set(kI16, kE4M3FieldsInF16);
-      const Shorts even = hn::And(hn::ShiftRight<1>(hn::ShiftLeft<8>(pairs)), fields);
-      const Shorts odd = hn::And(hn::ShiftRight<1>(pairs), fields);
-      words[0] = FromF16(hn::LowerHalf(kNarrow<int16_t>, even));
-      words[1] = FromF16(hn::LowerHalf(kNarrow<int16_t>, odd));
-      words[2] = FromF16(hn::UpperHalf(kNarrow<int16_t>, even));
-      words[3] = FromF16(hn::UpperHalf(kNarrow<int16_t>, odd));
+      const Shorts upper = i % 2 == 0 ? hn::ShiftLeft<8>(pairs) : pairs;
+      const Shorts f16 = hn::And(hn::ShiftRight<1>(upper), hn::Set(kI16, kE4M3FieldsInF16));
+      return FromF16(i < 2 ? hn::LowerHalf(kNarrow<int16_t>, f16)
+                           : hn::UpperHalf(kNarrow<int16_t>, f16));
     }
   };
 
@@ -79,31 +87,27 @@ struct Float32Arithmetic {
     }
 
     // All 16 values fit one register. Highway's lookup does not promise to ignore the upper bits.
-    static HWY_INLINE void Decode(Bytes codes, Floats* words) {
+    static HWY_INLINE Floats Word(Bytes codes, int i) {
       const Floats values = AsFloats(hn::Load(kU32, kValueBits<E2M1, uint32_t, 16, 0>.data()));
-      for (int i = 0; i < kWords; ++i) {
-        words[i] = Floats{_mm512_permutexvar_ps(AsInts(codes).raw, values.raw)};
-        codes = hn::BitCast(kU8, ShiftInZeros<4>(AsInts(codes)));
-      }
+      return Floats{_mm512_permutexvar_ps(SkipNibbles(codes, i), values.raw)};
     }
 #else
+    // The first four codes go to the low nibbles, and the last four to the high ones.
     static void Place(uint32_t word, int lane, uint8_t* vector) {
-      PlaceForInterleave(word, lane, vector);
+      const auto spread = [](uint32_t four) {
+        four = (four | four << 8) & 0x00FF00FF;
+        return (four | four << 4) & 0x0F0F0F0F;
+      };
+      PlaceForInterleave(spread(word & 0xFFFF) | spread(word >> 16) << 4, lane, vector);
     }
 
     // Two byte shuffles give the halves of a BF16.
-    static HWY_INLINE void Decode(Bytes codes, Floats* words) {
-      const Bytes nibbles[] = {hn::And(codes, hn::Set(kU8, 0xF)), hn::ShiftRight<4>(codes)};
-      for (int odd = 0; odd < 2; ++odd) {
-        const Bytes low = LookUp(kValueBits<E2M1, uint8_t, 16, 16>.data(), nibbles[odd]);
-        const Bytes high = LookUp(kValueBits<E2M1, uint8_t, 16, 24>.data(), nibbles[odd]);
-        const Ints pairs[] = {AsInts(hn::InterleaveLower(kU8, low, high)),
-                              AsInts(hn::InterleaveUpper(kU8, low, high))};
-        for (int half = 0; half < 2; ++half) {
-          words[4 * half + odd] = AsFloats(hn::ShiftLeft<16>(pairs[half]));
-          words[4 * half + odd + 2] = AsFloats(hn::And(pairs[half], Splat(0xFFFF0000)));
-        }
-      }
+    static HWY_INLINE Floats Word(Bytes codes, int i) {
+      const Bytes nibbles = i < 4 ? hn::And(codes, hn::Set(kU8, 0xF)) : hn::ShiftRight<4>(codes);
+      const Bytes low = LookUp(kValueBits<E2M1, uint8_t, 16, 16>.data(), nibbles);
+      const Bytes high = LookUp(kValueBits<E2M1, uint8_t, 16, 24>.data(), nibbles);
+      const Ints pairs = Interleave(low, high, i / 2 % 2);
+      return AsFloats(i % 2 == 0 ? hn::ShiftLeft<16>(pairs) : hn::And(pairs, Splat(0xFFFF0000)));
     }
 #endif
   };
@@ -139,11 +143,9 @@ struct BF16Arithmetic {
       return codes;
     }
 
-    static HWY_INLINE void Decode(Bytes codes, Floats* words) {
-      const Bytes low = ValueByte<16>(codes);
+    static HWY_INLINE Floats Word(Bytes codes, int i) {
       const Bytes high = hn::OrAnd(ValueByte<24>(codes), codes, hn::Set(kU8, 0x80));
-      words[0] = AsFloats(hn::InterleaveLower(kU8, low, high));
-      words[1] = AsFloats(hn::InterleaveUpper(kU8, low, high));
+      return AsFloats(Interleave(ValueByte<16>(codes), high, i));
     }
   };
 
@@ -157,12 +159,9 @@ struct BF16Arithmetic {
       std::memcpy(vector + 4 * lane, &word, 4);
     }
 
-    static HWY_INLINE void Decode(Bytes codes, Floats* words) {
+    static HWY_INLINE Floats Word(Bytes codes, int i) {
       const auto values = hn::Load(kU16, kValueBits<E2M1, uint16_t, 32, 16>.data());
-      for (int i = 0; i < kWords; ++i) {
-        words[i] = AsFloats(Ints{_mm512_permutexvar_epi16(codes.raw, values.raw)});
-        codes = hn::BitCast(kU8, ShiftInZeros<4>(AsInts(codes)));
-      }
+      return AsFloats(Ints{_mm512_permutexvar_epi16(SkipNibbles(codes, i), values.raw)});
     }
   };
 };

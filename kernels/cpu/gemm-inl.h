@@ -38,7 +38,9 @@ struct PackedSource {
   static constexpr int kWords = Decoder::kWords;
   static constexpr int kBlock = kLayout.block();
   static constexpr float kGain = Decoder::kGain * (kEncoding == Encoding::kNvFp4 ? kE4M3Gain : 1);
-  static constexpr int kReadAhead = 2048;
+  static constexpr bool kFollowedByRows = false;
+  // Whole chunks, so that codes fetch codes and scales fetch scales.
+  static constexpr int kReadAhead = RoundUp(4096, kLayout.bytes());
 
   static void Pack(const uint8_t (*columns)[kChunk], int depth, uint8_t* codes) {
     const int steps = depth / (kWords * Arithmetic::kOperandsPerWord);
@@ -52,16 +54,16 @@ struct PackedSource {
     }
   }
 
-  HWY_INLINE void Load(int step, int v, Floats* words) const {
+  HWY_INLINE Floats Word(int64_t step, int v, int i) const {
     const uint8_t* codes =
         chunk + kLayout.scale_bytes() + (step * kStripVectors + v) * kVectorBytes;
-    if (v * kVectorBytes % 64 == 0) __builtin_prefetch(codes + kReadAhead);
-    Decoder::Decode(hn::Load(kU8, codes), words);
+    if (i == 0 && v * kVectorBytes % 64 == 0) __builtin_prefetch(codes + kReadAhead);
+    return Decoder::Word(hn::Load(kU8, codes), i);
   }
 
-  HWY_INLINE Floats Scale(int block, int v) const {
+  HWY_INLINE Floats Scale(int64_t block, int v) const {
     const uint8_t* scales = chunk + block * kLayout.block_scale_bytes();
-    if (v == 0) __builtin_prefetch(scales + kLayout.bytes());
+    if (v == 0) __builtin_prefetch(scales + kReadAhead);
     if constexpr (kLayout.shared_scales()) {
       float scale;
       std::memcpy(&scale, scales + v * kLanes / kSharedCols * sizeof scale, sizeof scale);
@@ -79,13 +81,14 @@ struct PackedSource {
 
 template <int kBlockDepth>
 struct PanelSource {
-  static constexpr int kWords = 1;
+  static constexpr int kWords = 4;
+  static constexpr bool kFollowedByRows = true;  // the next tile's, which are worth fetching
   static constexpr int kBlock = kBlockDepth;
 
-  HWY_INLINE void Load(int step, int v, Floats* words) const {
-    words[0] = hn::Load(kF32, panel.words + step * kStripCols + v * kLanes);
+  HWY_INLINE Floats Word(int64_t step, int v, int i) const {
+    return hn::Load(kF32, panel.words + (step * kWords + i) * kStripCols + v * kLanes);
   }
-  HWY_INLINE Floats Scale(int block, int v) const {
+  HWY_INLINE Floats Scale(int64_t block, int v) const {
     return hn::Load(kF32, panel.scales + block * kStripCols + v * kLanes);
   }
 
@@ -107,17 +110,20 @@ HWY_INLINE void Multiply(const Source weights, const Tile tile) {
     do {
       const float* a = tile.words + step * Source::kWords;
       // The next tile's rows follow this one's, and one tile's steps cover them.
-      if (Source::kWords == 1) __builtin_prefetch(tile.words + kRows * (kRowWords + step));
-      HWY_UNROLL(4)
-      for (int v = 0; v < kStripVectors; ++v) {
-        Floats b[Source::kWords];
-        weights.Load(step, v, b);
-        HWY_UNROLL(8)
-        for (int i = 0; i < Source::kWords; ++i) {
+      if constexpr (Source::kFollowedByRows) {
+        constexpr int kShare = kRows * Source::kWords;
+        const float* upcoming = tile.words + kRows * kRowWords + step * kShare;
+        for (int word = 0; word < kShare; word += 16) __builtin_prefetch(upcoming + word);
+      }
+      HWY_UNROLL(8)
+      for (int i = 0; i < Source::kWords; ++i) {
+        HWY_UNROLL(4)
+        for (int v = 0; v < kStripVectors; ++v) {
+          const Floats b = weights.Word(step, v, i);
           HWY_UNROLL(6)
           for (int r = 0; r < kRows; ++r) {
-            const Floats operand = hn::Set(kF32, a[r * kRowWords + i]);
-            partial[r][v] = Arithmetic::MulAdd(operand, b[i], partial[r][v]);
+            partial[r][v] =
+                Arithmetic::MulAdd(hn::Set(kF32, a[r * kRowWords + i]), b, partial[r][v]);
           }
         }
       }
@@ -151,10 +157,10 @@ template <class Arithmetic, Encoding kEncoding>
 void DecodePanel(const uint8_t* chunk, int depth, Panel& panel) {
   using Source = PackedSource<Arithmetic, kEncoding>;
   const Source weights = {chunk};
-  for (int step = 0; step * Source::kWords * Arithmetic::kOperandsPerWord < depth; ++step) {
+  for (int64_t step = 0; step * Source::kWords * Arithmetic::kOperandsPerWord < depth; ++step) {
     for (int v = 0; v < kStripVectors; ++v) {
       Floats b[Source::kWords];
-      weights.Load(step, v, b);
+      for (int i = 0; i < Source::kWords; ++i) b[i] = weights.Word(step, v, i);
       float* to = panel.words + step * Source::kWords * kStripCols + v * kLanes;
       for (int i = 0; i < Source::kWords; ++i) hn::Store(b[i], kF32, to + i * kStripCols);
     }
