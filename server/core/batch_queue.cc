@@ -1,0 +1,210 @@
+#include "server/core/batch_queue.h"
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/plugin/status_macros.h"
+#include "server/core/errors.h"
+
+namespace qmm::server {
+namespace {
+
+using Seconds = std::chrono::duration<double>;
+using std::chrono::milliseconds;
+
+constexpr int64_t kLargeRows = 128;
+constexpr int64_t kLargeBytes = int64_t{4} << 20;
+
+// Products begin with an address, so no small number is mistaken for them.
+std::vector<uintptr_t> LaunchOf(const Job& job) {
+  if (const auto* quantize = std::get_if<QuantizeWork>(&job.work)) {
+    return {static_cast<uintptr_t>(quantize->options.format), quantize->output->dense()};
+  }
+  const auto* products = std::get_if<std::vector<Product>>(&job.work);
+  if (products == nullptr) return {};
+  std::vector<uintptr_t> launch;
+  launch.reserve(2 * products->size());
+  for (const Product& product : *products) {
+    if (!product.weights) return {};
+    launch.push_back(reinterpret_cast<uintptr_t>(product.weights.get()));
+    launch.push_back(
+        static_cast<uintptr_t>(product.a->dense() ? product.quantize.format : product.a->format));
+  }
+  return launch;
+}
+
+milliseconds RetryAfter(Seconds excess) {
+  const Seconds bounded = std::clamp<Seconds>(excess, milliseconds(10), milliseconds(1000));
+  return std::chrono::ceil<milliseconds>(bounded);
+}
+
+}  // namespace
+
+bool IsLarge(const Job& job) { return job.rows >= kLargeRows || job.bytes >= kLargeBytes; }
+
+// The lesser of two estimates, so that one unusual batch does not cause shedding.
+double BatchQueue::Lane::SecondsFor(int64_t job_count, double total_cost) const {
+  return Seconds(pace.took).count() *
+         std::min(static_cast<double>(job_count) / pace.jobs, total_cost / pace.cost);
+}
+
+LaneKey BatchQueue::KeyOf(const Job& job) const {
+  return {job.priority, IsLarge(job), LaunchOf(job)};
+}
+
+absl::Status BatchQueue::Admit(const Job& job, TimePoint now) const {
+  if (size_ >= policy_.max_queued_jobs) {
+    return ShedError({ShedReason::kCalls, kDefaultRetryAfter},
+                     absl::StrCat(size_, " calls are waiting (--max_queued_calls)"));
+  }
+  if (size_ == 0) return absl::OkStatus();
+  const auto found = index_.find(KeyOf(job));
+  if (found == index_.end()) return absl::OkStatus();
+  const Lane& own = *found->second;
+  const double own_seconds = own.SecondsFor(std::ssize(own.jobs), own.cost);
+  if (own_seconds == 0) return absl::OkStatus();
+
+  // Lanes take turns, so none of this priority delays the job by more than its own lane does.
+  double seconds = 0;
+  for (const auto& [key, lane] : index_) {
+    const double backlog = lane->SecondsFor(std::ssize(lane->jobs), lane->cost);
+    if (key.priority < job.priority) seconds += std::min(backlog, own_seconds * kMaxPassedOver);
+    if (key.priority == job.priority) seconds += std::min(backlog, own_seconds);
+  }
+  const Seconds wait(seconds / policy_.streams);
+  const Seconds patience = std::min(policy_.max_wait, (job.deadline - now) / 2);
+  if (wait <= patience) return absl::OkStatus();
+  return ShedError({ShedReason::kDelay, RetryAfter(wait - patience)},
+                   absl::StrCat("the call would wait ", static_cast<int64_t>(wait.count() * 1e3),
+                                " ms, too long for its deadline or --max_queue_delay"));
+}
+
+void BatchQueue::Push(JobPtr job, TimePoint now) {
+  const auto [entry, is_new] = index_.try_emplace(KeyOf(*job));
+  if (is_new) {
+    Lanes& turns = TurnsOf(job->priority);
+    entry->second = turns.insert(turns.end(), Lane{.key = entry->first});
+  }
+  job->submitted = now;
+  Count(*entry->second, *job, +1);
+  entry->second->jobs.push_back(std::move(job));
+}
+
+std::optional<Batch> BatchQueue::Pop(TimePoint now, Room room, std::vector<DroppedJob>& dropped) {
+  while (const std::optional<Lanes::iterator> next = NextLane(now, room)) {
+    const auto lane = *next;
+    Batch batch = TakeBatch(*lane, now, dropped);
+    if (lane->jobs.empty()) {
+      Erase(lane);
+    } else {
+      Lanes& turns = TurnsOf(lane->key.priority);
+      turns.splice(turns.end(), turns, lane);
+    }
+    if (!batch.jobs.empty()) return batch;
+  }
+  return std::nullopt;
+}
+
+TimePoint BatchQueue::NextDue(Room room) const {
+  TimePoint next = TimePoint::max();
+  for (const auto& [key, lane] : index_) next = std::min(next, Due(*lane, room));
+  return next;
+}
+
+void BatchQueue::Observe(const Batch& batch, Duration took) {
+  if (!batch.left_jobs_behind) return;
+  const auto found = index_.find(batch.lane);
+  if (found != index_.end()) found->second->pace = {took, std::ssize(batch.jobs), batch.cost};
+}
+
+void BatchQueue::Sweep(TimePoint now, std::vector<DroppedJob>& dropped) {
+  for (auto entry = index_.begin(); entry != index_.end();) {
+    const auto lane = (entry++)->second;
+    std::erase_if(lane->jobs, [&](const JobPtr& job) {
+      absl::Status status = Viable(*lane, *job, now);
+      if (status.ok()) return false;
+      Count(*lane, *job, -1);
+      dropped.push_back({job, std::move(status)});
+      return true;
+    });
+    if (lane->jobs.empty()) Erase(lane);
+  }
+}
+
+std::vector<JobPtr> BatchQueue::TakeAll() {
+  std::vector<JobPtr> jobs;
+  for (const auto& [key, lane] : index_) std::ranges::move(lane->jobs, std::back_inserter(jobs));
+  index_.clear();
+  lanes_ = {};
+  size_ = 0;
+  return jobs;
+}
+
+TimePoint BatchQueue::Due(const Lane& lane, Room room) const {
+  if (!(lane.key.large ? room.large : room.small)) return TimePoint::max();
+  const bool can_grow = policy_.batching && !lane.key.launch.empty() &&
+                        lane.rows < policy_.max_rows && lane.bytes < policy_.max_bytes;
+  return can_grow ? lane.jobs.front()->submitted + policy_.delay : TimePoint::min();
+}
+
+absl::Status BatchQueue::Viable(const Lane& lane, const Job& job, TimePoint now) {
+  QMM_RETURN_IF_ERROR(job.CheckLive(now));
+  const Seconds batch_time(lane.SecondsFor(std::ssize(lane.jobs), lane.cost));
+  if (job.deadline - now < std::min<Seconds>(batch_time, lane.pace.took)) {
+    return ShedError({ShedReason::kDelay, RetryAfter(lane.pace.took)},
+                     "the call could no longer finish before its deadline");
+  }
+  return absl::OkStatus();
+}
+
+std::optional<BatchQueue::Lanes::iterator> BatchQueue::NextLane(TimePoint now, Room room) {
+  std::optional<Lanes::iterator> next;
+  for (int priority = 0; priority < kPriorityCount; ++priority) {
+    const auto due = std::ranges::find_if(lanes_[priority],
+                                          [&](const Lane& lane) { return Due(lane, room) <= now; });
+    if (due == lanes_[priority].end()) continue;
+    if (passed_over_[priority]++ >= kMaxPassedOver || !next) next = due;
+  }
+  if (next) passed_over_[static_cast<int>((*next)->key.priority)] = 0;
+  return next;
+}
+
+Batch BatchQueue::TakeBatch(Lane& lane, TimePoint now, std::vector<DroppedJob>& dropped) {
+  Batch batch{.lane = lane.key};
+  const bool shared = policy_.batching && !lane.key.launch.empty();
+  int64_t bytes = 0;
+  for (; !lane.jobs.empty(); lane.jobs.pop_front()) {
+    JobPtr& job = lane.jobs.front();
+    const bool fits = shared && batch.rows + job->rows <= policy_.max_rows &&
+                      bytes + job->bytes <= policy_.max_bytes;
+    if (!batch.jobs.empty() && !fits) break;
+    absl::Status status = Viable(lane, *job, now);
+    Count(lane, *job, -1);
+    if (!status.ok()) {
+      dropped.push_back({std::move(job), std::move(status)});
+      continue;
+    }
+    batch.rows += job->rows;
+    batch.cost += job->cost;
+    bytes += job->bytes;
+    batch.jobs.push_back(std::move(job));
+  }
+  batch.left_jobs_behind = !lane.jobs.empty();
+  return batch;
+}
+
+void BatchQueue::Count(Lane& lane, const Job& job, int sign) {
+  lane.rows += sign * job.rows;
+  lane.bytes += sign * job.bytes;
+  lane.cost += sign * job.cost;
+  size_ += sign;
+}
+
+void BatchQueue::Erase(Lanes::iterator lane) {
+  index_.erase(lane->key);
+  TurnsOf(lane->key.priority).erase(lane);
+}
+
+}  // namespace qmm::server

@@ -1,0 +1,46 @@
+#include "server/core/engine.h"
+
+#include <algorithm>
+#include <set>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "kernels/plugin/status_macros.h"
+#include "server/core/errors.h"
+#include "server/core/launch.h"
+
+namespace qmm::server {
+namespace {
+
+// Multiplies a row of zeros, so that the first real call finds kernels loaded and buffers made.
+absl::Status WarmUp(Stream& stream, const ResidentWeights& weights) {
+  std::vector<uint16_t> a(weights.cols);
+  std::vector<uint16_t> output(weights.rows);
+  const GemmSegment segment{.a = {.rows = 1, .cols = weights.cols, .values = {a.data()}},
+                            .quantize = weights.activations,
+                            .output = {.rows = 1, .cols = weights.rows, .values = {output.data()}}};
+  return Synchronized(stream, stream.Gemm({weights.packed.get(), {&segment, 1}}));
+}
+
+}  // namespace
+
+absl::Status Engine::Start(Scheduler::Options options) {
+  QMM_RETURN_IF_ERROR(Prefixed("allocating staging memory: ", staging.Acquire(1).status()));
+  policy = options.policy;
+  options.warm_up = [this](Stream& stream) {
+    const std::vector<FormatPair>& served = backend.info().pairs;
+    std::set<std::tuple<Format, Format, int64_t, int64_t>> seen;
+    for (const WeightStore::Entry& entry : weights.List()) {
+      const FormatPair pair{entry->activations.format, entry->format};
+      if (std::ranges::find(served, pair) == served.end()) continue;
+      if (!seen.emplace(pair.activations, pair.weights, entry->rows, entry->cols).second) continue;
+      QMM_RETURN_IF_ERROR(Prefixed("warming up: ", WarmUp(stream, *entry)));
+    }
+    return absl::OkStatus();
+  };
+  QMM_ASSIGN_OR_RETURN(scheduler, Scheduler::Create(backend, std::move(options)));
+  return absl::OkStatus();
+}
+
+}  // namespace qmm::server

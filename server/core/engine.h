@@ -1,0 +1,49 @@
+// Everything that calls share, from the back end up.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "absl/status/status.h"
+#include "kernels/plugin/backend.h"
+#include "server/core/quota.h"
+#include "server/core/regions.h"
+#include "server/core/scheduler.h"
+#include "server/core/staging_pool.h"
+#include "server/core/weights.h"
+
+namespace qmm::server {
+
+struct Limits {
+  int64_t request_bytes = int64_t{256} << 20;
+  int64_t reply_bytes = int64_t{256} << 20;
+  int64_t queued_bytes = int64_t{1} << 30;
+  int64_t resident_bytes = INT64_MAX;
+  int64_t upload_bytes = int64_t{8} << 30;
+  int64_t region_bytes = int64_t{4} << 30;
+};
+
+// The back end outlives it, and it outlives every call and reply.
+struct Engine {
+  Engine(Backend& backend, const Limits& limits)
+      : backend(backend),
+        limits(limits),
+        staging(backend, limits.queued_bytes),
+        uploads(limits.upload_bytes),
+        weights(limits.resident_bytes),
+        regions(backend, limits.region_bytes) {}
+
+  // Creates the scheduler, once every stream has run the kernels that the resident weights need.
+  absl::Status Start(Scheduler::Options options);
+
+  Backend& backend;
+  const Limits limits;
+  StagingPool staging;
+  Quota uploads;
+  WeightStore weights;
+  RegionTable regions;
+  BatchPolicy policy;
+  std::unique_ptr<Scheduler> scheduler;
+};
+
+}  // namespace qmm::server
