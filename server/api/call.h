@@ -1,0 +1,65 @@
+// One request on its way through the server: a job, what it holds on to, and who is to be answered.
+#pragma once
+
+#include <atomic>
+#include <forward_list>
+#include <functional>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "server/api/rope.h"
+#include "server/core/job.h"
+#include "server/telemetry/telemetry.h"
+
+namespace qmm::server {
+
+struct Caller {
+  TimePoint deadline = TimePoint::max();
+  std::shared_ptr<const std::atomic<bool>> cancelled;
+  std::string trace_id;
+  bool local = false;  // on this host; only OpenRegion and GetServerInfo read it
+};
+
+// Called once, on any thread. The reply is empty unless the status is OK.
+using Respond = std::function<void(const absl::Status&, Reply)>;
+
+class Call final : public Job {
+ public:
+  Call(Telemetry& telemetry, Rpc rpc, Caller caller, Respond respond)
+      : rpc(rpc),
+        telemetry_(telemetry),
+        trace_id_(std::move(caller.trace_id)),
+        respond_(std::move(respond)) {
+    deadline = caller.deadline;
+    cancelled = std::move(caller.cancelled);
+  }
+
+  // A matrix at an address that holds for as long as the call does.
+  Matrix& Add(const Matrix& matrix) { return matrices_.emplace_front(matrix); }
+  void Hold(std::shared_ptr<const void> resource) { held_.push_back(std::move(resource)); }
+
+  Rpc rpc;
+  const TimePoint arrived = Clock::now();
+  std::function<Reply(const JobStats&)> make_reply;  // called if the job succeeds
+
+ private:
+  void OnFinish(const absl::Status& status, const JobStats& stats) override {
+    const TimePoint finished = Clock::now();
+    Reply reply = status.ok() ? make_reply(stats) : Reply{};
+    const TimePoint now = Clock::now();
+    telemetry_.RecordCall(
+        {rpc, trace_id_, now - arrived, submitted - arrived, stats, now - finished}, status);
+    respond_(status, std::move(reply));
+  }
+
+  Telemetry& telemetry_;
+  const std::string trace_id_;
+  const Respond respond_;
+  std::forward_list<Matrix> matrices_;
+  std::vector<std::shared_ptr<const void>> held_;
+};
+
+}  // namespace qmm::server

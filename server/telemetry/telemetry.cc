@@ -1,0 +1,223 @@
+#include "server/telemetry/telemetry.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <exception>
+#include <fstream>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/plugin/build_info.h"
+#include "prometheus/counter.h"
+#include "prometheus/exposer.h"
+#include "prometheus/gauge.h"
+#include "prometheus/histogram.h"
+#include "prometheus/registry.h"
+#include "server/core/engine.h"
+#include "server/core/errors.h"
+#include "server/telemetry/log.h"
+
+namespace qmm::server {
+namespace {
+
+using prometheus::Counter;
+using prometheus::Histogram;
+using prometheus::MetricFamily;
+
+constexpr int kStatusCodes = 17;
+constexpr int kMaxCallLinesPerSecond = 20;
+
+double ToSeconds(Duration duration) { return std::chrono::duration<double>(duration).count(); }
+
+Histogram::BucketBoundaries TimeBuckets() {
+  return {1e-5,  2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01,
+          0.025, 0.05,   0.1,  0.25, 0.5,    1,    2.5,  5,      10,   30};
+}
+
+Histogram::BucketBoundaries PowersOfTwo(int largest) {
+  Histogram::BucketBoundaries buckets;
+  for (int bound = 1; bound <= largest; bound *= 2) buckets.push_back(bound);
+  return buckets;
+}
+
+int64_t ProcessResidentBytes() {
+  int64_t pages = 0;
+  std::ifstream("/proc/self/statm") >> pages >> pages;
+  return pages * getpagesize();
+}
+
+// The values that are read when they are scraped, and so cost a call nothing.
+class Levels final : public prometheus::Collectable {
+ public:
+  explicit Levels(Engine& engine) : engine_(engine) {}
+
+  std::vector<MetricFamily> Collect() const override {
+    const auto gauge = [](const char* name, const char* help, double value) {
+      MetricFamily family{name, help, prometheus::MetricType::Gauge};
+      family.metric.emplace_back().gauge.value = value;
+      return family;
+    };
+    MetricFamily busy{"qmm_device_busy_seconds_total", "Time with at least one batch running.",
+                      prometheus::MetricType::Counter};
+    busy.metric.emplace_back().counter.value = ToSeconds(engine_.scheduler->busy_time());
+    return {
+        busy,
+        gauge("qmm_queue_depth", "Calls waiting for a stream.", engine_.scheduler->queue_depth()),
+        gauge("qmm_queued_bytes", "Inline tensors of unanswered calls and unsent replies.",
+              engine_.staging.leased_bytes()),
+        gauge("qmm_staging_pool_bytes", "Pinned memory kept for inline tensors.",
+              engine_.staging.pooled_bytes()),
+        gauge("qmm_upload_bytes", "Memory reserved by uploads in progress.",
+              engine_.uploads.used()),
+        gauge("qmm_resident_bytes", "Device memory of named weights.", engine_.weights.bytes()),
+        gauge("qmm_resident_weights", "Named weights.", engine_.weights.count()),
+        gauge("qmm_region_bytes", "Memory shared with local callers.",
+              engine_.regions.quota().used()),
+        gauge("process_resident_memory_bytes", "Resident memory of the process.",
+              ProcessResidentBytes())};
+  }
+
+ private:
+  Engine& engine_;
+};
+
+class PrometheusTelemetry final : public Telemetry {
+ public:
+  PrometheusTelemetry(Engine& engine, const std::string& backend, Duration slow_call)
+      : slow_call_(slow_call), levels_(std::make_shared<Levels>(engine)) {
+    auto& durations = Add(prometheus::BuildHistogram(), "qmm_request_duration_seconds",
+                          "From a request's arrival until its reply is handed to gRPC.");
+    for (size_t rpc = 0; rpc < kRpcNames.size(); ++rpc) {
+      durations_[rpc] = &durations.Add({{"rpc", kRpcNames[rpc]}}, TimeBuckets());
+      Requests(rpc, absl::StatusCode::kOk);
+    }
+    auto& stages = Add(prometheus::BuildHistogram(), "qmm_stage_duration_seconds",
+                       "The time that compute calls spend in each stage.");
+    for (size_t i = 0; const char* stage : {"decode", "queue", "execute", "encode"}) {
+      stages_[i++] = &stages.Add({{"stage", stage}}, TimeBuckets());
+    }
+    auto& shed = Add(prometheus::BuildCounter(), "qmm_shed_total", "Calls shed under overload.");
+    for (size_t i = 0; const char* reason : {"bytes", "calls", "delay"}) {
+      shed_[i++] = &shed.Add({{"reason", reason}});
+    }
+    auto& limits = Add(prometheus::BuildGauge(), "qmm_limit_bytes", "The limits on memory.");
+    limits.Add({{"limit", "queued"}}).Set(engine.limits.queued_bytes);
+    limits.Add({{"limit", "resident"}}).Set(engine.limits.resident_bytes);
+    limits.Add({{"limit", "region"}}).Set(engine.limits.region_bytes);
+    limits.Add({{"limit", "upload"}}).Set(engine.limits.upload_bytes);
+    Add(prometheus::BuildGauge(), "qmm_build_info", "Always 1; the labels describe the server.")
+        .Add({{"version", BuildRelease()}, {"backend", backend}})
+        .Set(1);
+  }
+
+  absl::StatusOr<std::string> Expose(const std::string& address) override {
+    const size_t colon = address.rfind(':');
+    if (colon == std::string::npos || colon == 0) {
+      return absl::InvalidArgumentError("--metrics_listen: expected HOST:PORT, got " +
+                                        Quoted(address));
+    }
+    try {
+      exposer_ = std::make_unique<prometheus::Exposer>(address);
+    } catch (const std::exception&) {
+      return absl::UnavailableError("--metrics_listen: cannot listen on " + Quoted(address) +
+                                    "; is the port in use?");
+    }
+    exposer_->RegisterCollectable(registry_);
+    exposer_->RegisterCollectable(levels_);
+    return absl::StrCat(address.substr(0, colon + 1), exposer_->GetListeningPorts().front());
+  }
+
+  void RecordCall(const CallRecord& call, const absl::Status& status) override {
+    const auto rpc = static_cast<size_t>(call.rpc);
+    Requests(rpc, status.code()).Increment();
+    durations_[rpc]->Observe(ToSeconds(call.total));
+    if (IsCompute(call.rpc) && status.ok()) {
+      const Duration stages[] = {call.decode, call.stats.queued, call.stats.executed, call.encode};
+      for (size_t i = 0; i < stages_.size(); ++i) stages_[i]->Observe(ToSeconds(stages[i]));
+    }
+    if (const auto overload = GetOverload(status)) {
+      shed_[static_cast<size_t>(overload->reason)]->Increment();
+    }
+    if (!status.ok()) {
+      const bool ours = absl::IsInternal(status) || absl::IsUnknown(status);
+      LogCall(ours ? LogLevel::kError : LogLevel::kInfo, "call failed", call, status);
+    } else if (IsCompute(call.rpc) && call.total >= slow_call_) {
+      LogCall(LogLevel::kWarning, "slow call", call, status);
+    }
+  }
+
+  void RecordBatch(const Batch& batch) override {
+    if (batch.rows == 0) return;  // an upload, a new region or an empty tensor
+    batch_rows_.Observe(batch.rows);
+    batch_requests_.Observe(batch.jobs.size());
+  }
+
+  void SetReady(bool ready) override { ready_.Set(ready ? 1 : 0); }
+
+ private:
+  template <typename Builder>
+  auto Add(Builder builder, const char* name, const char* help)
+      -> decltype(builder.Register(std::declval<prometheus::Registry&>())) {
+    return builder.Name(name).Help(help).Register(*registry_);
+  }
+
+  Counter& Requests(size_t rpc, absl::StatusCode code) {
+    std::atomic<Counter*>& cached = requests_by_code_[rpc][static_cast<int>(code)];
+    if (cached == nullptr) {
+      cached = &requests_.Add({{"rpc", kRpcNames[rpc]}, {"code", absl::StatusCodeToString(code)}});
+    }
+    return *cached;
+  }
+
+  // Under overload most calls fail, and a line for each would add to the load.
+  void LogCall(LogLevel level, const char* event, const CallRecord& call,
+               const absl::Status& status) {
+    if (!Logs(level)) return;
+    const auto second = static_cast<int64_t>(ToSeconds(Clock::now().time_since_epoch()));
+    if (log_second_.exchange(second) != second) {
+      const int skipped = lines_this_second_.exchange(0) - kMaxCallLinesPerSecond;
+      if (skipped > 0) Log(level, "call lines skipped", {{"count", absl::StrCat(skipped)}});
+    }
+    if (++lines_this_second_ > kMaxCallLinesPerSecond && !Logs(LogLevel::kDebug)) return;
+    const auto millis = [](Duration duration) { return absl::StrCat(ToSeconds(duration) * 1e3); };
+    Log(level, event,
+        {{"rpc", kRpcNames[static_cast<size_t>(call.rpc)]},
+         {"code", absl::StatusCodeToString(status.code())},
+         {"message", std::string(status.message())},
+         {"trace_id", std::string(call.trace_id)},
+         {"total_ms", millis(call.total)},
+         {"queue_ms", status.ok() ? millis(call.stats.queued) : ""},
+         {"execute_ms", status.ok() ? millis(call.stats.executed) : ""}});
+  }
+
+  const Duration slow_call_;
+  const std::shared_ptr<Levels> levels_;
+  const std::shared_ptr<prometheus::Registry> registry_ = std::make_shared<prometheus::Registry>();
+  prometheus::Family<Counter>& requests_ =
+      Add(prometheus::BuildCounter(), "qmm_requests_total", "Finished calls.");
+  Histogram& batch_rows_ = Add(prometheus::BuildHistogram(), "qmm_batch_rows", "Rows in a batch.")
+                               .Add({}, PowersOfTwo(16384));
+  Histogram& batch_requests_ =
+      Add(prometheus::BuildHistogram(), "qmm_batch_requests", "Calls in a batch.")
+          .Add({}, PowersOfTwo(1024));
+  prometheus::Gauge& ready_ =
+      Add(prometheus::BuildGauge(), "qmm_ready", "1 while health is SERVING.").Add({});
+  std::atomic<Counter*> requests_by_code_[kRpcNames.size()][kStatusCodes] = {};
+  std::array<Histogram*, kRpcNames.size()> durations_{};
+  std::array<Histogram*, 4> stages_{};
+  std::array<Counter*, 3> shed_{};
+  std::atomic<int64_t> log_second_ = 0;
+  std::atomic<int> lines_this_second_ = 0;
+  std::unique_ptr<prometheus::Exposer> exposer_;
+};
+
+}  // namespace
+
+std::unique_ptr<Telemetry> Telemetry::Create(Engine& engine, const std::string& backend,
+                                             Duration slow_call) {
+  return std::make_unique<PrometheusTelemetry>(engine, backend, slow_call);
+}
+
+}  // namespace qmm::server
