@@ -1,0 +1,255 @@
+#include "server/config.h"
+
+#include <algorithm>
+#include <climits>
+#include <map>
+#include <vector>
+
+#include "absl/flags/commandlineflag.h"
+#include "absl/flags/flag.h"
+#include "absl/flags/parse.h"
+#include "absl/flags/usage.h"
+#include "absl/flags/usage_config.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
+#include "absl/time/time.h"
+#include "kernels/plugin/build_info.h"
+#include "kernels/plugin/status_macros.h"
+#include "server/core/errors.h"
+#include "server/flag_types.h"
+#include "server/telemetry/log.h"
+
+namespace {
+
+using qmm::server::ByteSize;
+
+constexpr int64_t kMiB = int64_t{1} << 20;
+constexpr int64_t kGiB = int64_t{1} << 30;
+
+// Every value that each repeatable flag was given.
+std::map<std::string, std::vector<std::string>>& Repeated() {
+  static std::map<std::string, std::vector<std::string>> values;
+  return values;
+}
+
+}  // namespace
+
+#define QMM_REPEATABLE_FLAG(name, help)                               \
+  ABSL_FLAG(std::string, name, "", help " Repeatable.").OnUpdate([] { \
+    const std::string value = absl::GetFlag(FLAGS_##name);            \
+    if (!value.empty()) Repeated()[#name].push_back(value);           \
+  })
+
+QMM_REPEATABLE_FLAG(listen, "HOST:PORT or unix:PATH to serve on; 127.0.0.1:50051 if not given.");
+ABSL_FLAG(std::string, metrics_listen, "", "HOST:PORT for Prometheus's /metrics.");
+ABSL_FLAG(std::string, health_listen, "", "HOST:PORT for gRPC health checks alone, without TLS.");
+ABSL_FLAG(std::string, address_file, "", "A file to write the bound addresses to, once ready.");
+
+ABSL_FLAG(std::string, backend, "auto", "auto, cpu, cuda, hip, or a plugin's back end.");
+ABSL_FLAG(std::string, plugins, "", "Colon-separated plugins, loaded after QMM_PLUGIN_PATHS.");
+QMM_REPEATABLE_FLAG(plugin_arg, "NAME.KEY=VALUE, a setting for a plugin or a back end.");
+
+QMM_REPEATABLE_FLAG(weights, "A safetensors file or a model folder to load before serving.");
+ABSL_FLAG(std::string, weights_format, "", "The format to quantize dense --weights to.");
+QMM_REPEATABLE_FLAG(weights_include, "Comma-separated patterns of the layers to load.");
+QMM_REPEATABLE_FLAG(weights_exclude, "Comma-separated patterns of layers to leave out.");
+
+ABSL_FLAG(int, streams, 0, "Batches that run at once; 0 takes the back end's advice.");
+ABSL_FLAG(bool, batching, true, "Run calls on the same weights, or of one format, together.");
+ABSL_FLAG(absl::Duration, batch_delay, absl::ZeroDuration(), "How long a batch waits to fill.");
+ABSL_FLAG(int, max_batch_rows, 0, "Rows in a batch; 0 is 256 on a CPU and 1024 on a GPU.");
+ABSL_FLAG(ByteSize, max_batch_bytes, {32 * kMiB}, "Inputs and outputs in a batch.");
+ABSL_FLAG(absl::Duration, worker_spin, absl::Milliseconds(1),
+          "How long one idle GPU worker polls for work before it sleeps.");
+
+ABSL_FLAG(ByteSize, max_request_bytes, {256 * kMiB}, "The size of one request message.");
+ABSL_FLAG(ByteSize, max_reply_bytes, {256 * kMiB}, "The inline tensors of one reply.");
+ABSL_FLAG(ByteSize, max_queued_bytes, {kGiB},
+          "Inline tensors of unanswered calls and unsent replies.");
+ABSL_FLAG(int, max_queued_calls, 4096, "Calls waiting for a stream.");
+ABSL_FLAG(absl::Duration, max_queue_delay, absl::Seconds(30),
+          "The longest predicted wait to admit.");
+ABSL_FLAG(ByteSize, max_resident_bytes, {0},
+          "Named weights; 0 is 80% of the device's free memory.");
+ABSL_FLAG(ByteSize, max_upload_bytes, {8 * kGiB}, "Host memory of all uploads in progress.");
+ABSL_FLAG(ByteSize, max_region_bytes, {4 * kGiB}, "All shared regions together.");
+ABSL_FLAG(ByteSize, max_transport_bytes, {2 * kGiB}, "gRPC's buffers for requests still arriving.");
+ABSL_FLAG(int, max_connection_calls, 1024, "RPCs in progress on one connection.");
+ABSL_FLAG(int, max_stream_calls, 256, "Unanswered or unsent calls on one StreamCalls stream.");
+ABSL_FLAG(absl::Duration, stall_timeout, absl::Minutes(1),
+          "How long a reply may stay unread, or an upload silent.");
+ABSL_FLAG(absl::Duration, watchdog_timeout, absl::ZeroDuration(),
+          "The server exits if a batch runs longer; 0 is 30m on a CPU and 1m on a GPU.");
+
+ABSL_FLAG(bool, allow_shared_memory, false, "Offer host and device regions to local callers.");
+ABSL_FLAG(std::string, tls_cert, "", "The server's certificate chain, in PEM.");
+ABSL_FLAG(std::string, tls_key, "", "The private key of --tls_cert, in PEM.");
+ABSL_FLAG(std::string, tls_client_ca, "", "Require client certificates signed by these, in PEM.");
+ABSL_FLAG(std::string, token_file, "",
+          "Bearer tokens, one a line, that may do all but change weights.");
+ABSL_FLAG(std::string, write_token_file, "", "Bearer tokens that may also change weights.");
+
+ABSL_FLAG(absl::Duration, shutdown_grace, absl::Seconds(5),
+          "Serving time after SIGTERM, while unready.");
+ABSL_FLAG(absl::Duration, drain_timeout, absl::Seconds(30),
+          "The time then left to calls in progress.");
+ABSL_FLAG(std::string, log_format, "text", "text or json.");
+ABSL_FLAG(std::string, log_level, "info", "debug, info, warning or error.");
+ABSL_FLAG(absl::Duration, slow_call_threshold, absl::Seconds(1),
+          "Compute calls this slow are logged.");
+
+namespace qmm::server {
+namespace {
+
+// Reads flags, and keeps the first complaint.
+class FlagReader {
+ public:
+  int Read(const absl::Flag<int>& flag, int least, int most = INT_MAX) {
+    const int value = absl::GetFlag(flag);
+    Require(least <= value && value <= most, flag, absl::StrCat(least, " to ", most));
+    return value;
+  }
+
+  int64_t Read(const absl::Flag<ByteSize>& flag, int64_t least, int64_t most = INT64_MAX) {
+    const int64_t value = absl::GetFlag(flag).bytes;
+    Require(value >= least, flag, "at least " + AbslUnparseFlag(ByteSize{least}));
+    Require(value <= most, flag, "at most " + AbslUnparseFlag(ByteSize{most}));
+    return value;
+  }
+
+  Duration Read(const absl::Flag<absl::Duration>& flag) {
+    const absl::Duration value = absl::GetFlag(flag);
+    Require(value >= absl::ZeroDuration(), flag, "a time of 0 or more");
+    return absl::ToChronoNanoseconds(std::min(value, absl::Hours(24 * 365)));  // "inf" is allowed
+  }
+
+  int Choice(const absl::Flag<std::string>& flag, const std::string& choices) {
+    const std::vector<std::string> names = absl::StrSplit(choices, '|');
+    const auto found = std::ranges::find(names, absl::AsciiStrToLower(absl::GetFlag(flag)));
+    Require(found != names.end(), flag, choices);
+    return found == names.end() ? 0 : static_cast<int>(found - names.begin());
+  }
+
+  std::string Pem(const absl::Flag<std::string>& flag) {
+    if (absl::GetFlag(flag).empty()) return "";
+    const absl::StatusOr<std::string> text = ReadFile(NameOf(flag), absl::GetFlag(flag));
+    status_.Update(text.status());
+    Require(text.ok() && text->find("-----BEGIN ") != std::string::npos, flag, "a PEM file");
+    return text.value_or("");
+  }
+
+  template <typename T>
+  void Require(bool holds, const absl::Flag<T>& flag, const std::string& expected) {
+    if (holds) return;
+    status_.Update(absl::InvalidArgumentError(
+        absl::StrCat(NameOf(flag), ": expected ", expected, ", got ",
+                     Quoted(absl::GetFlagReflectionHandle(flag).CurrentValue()))));
+  }
+
+  const absl::Status& status() const { return status_; }
+
+ private:
+  template <typename T>
+  static std::string NameOf(const absl::Flag<T>& flag) {
+    return absl::StrCat("--", absl::GetFlagReflectionHandle(flag).Name());
+  }
+
+  absl::Status status_;
+};
+
+std::vector<std::string> Patterns(const std::string& flag) {
+  std::vector<std::string> patterns;
+  for (const std::string& list : Repeated()[flag]) {
+    for (const auto pattern : absl::StrSplit(list, ',', absl::SkipEmpty()))
+      patterns.emplace_back(pattern);
+  }
+  return patterns;
+}
+
+void ReadWeights(FlagReader& flags, Config& config) {
+  config.weights = Repeated()["weights"];
+  config.weights_options.include = Patterns("weights_include");
+  config.weights_options.exclude = Patterns("weights_exclude");
+  if (const std::string name = absl::GetFlag(FLAGS_weights_format); !name.empty()) {
+    config.weights_options.format = ParseFormat(name).value_or(Format::kDense);
+    std::string names = "one of";
+    for (const Format format : kFormats) (names += " ") += Name(format);
+    flags.Require(config.weights_options.format != Format::kDense, FLAGS_weights_format, names);
+  }
+}
+
+void ReadLimits(FlagReader& flags, Config& config) {
+  constexpr int64_t kLargestMessage = 2 * kGiB - 16 * kMiB;  // protobuf's limit, less the skeleton
+  config.limits = {.request_bytes = flags.Read(FLAGS_max_request_bytes, 1024, kLargestMessage),
+                   .reply_bytes = flags.Read(FLAGS_max_reply_bytes, 1024, kLargestMessage),
+                   .queued_bytes = flags.Read(FLAGS_max_queued_bytes, 1024),
+                   .resident_bytes = flags.Read(FLAGS_max_resident_bytes, 0),
+                   .upload_bytes = flags.Read(FLAGS_max_upload_bytes, 0),
+                   .region_bytes = flags.Read(FLAGS_max_region_bytes, 0)};
+  config.scheduling = {.policy = {.batching = absl::GetFlag(FLAGS_batching),
+                                  .max_rows = flags.Read(FLAGS_max_batch_rows, 0),
+                                  .max_bytes = flags.Read(FLAGS_max_batch_bytes, 1),
+                                  .delay = flags.Read(FLAGS_batch_delay),
+                                  .max_queued_jobs = flags.Read(FLAGS_max_queued_calls, 1),
+                                  .max_wait = flags.Read(FLAGS_max_queue_delay),
+                                  .streams = flags.Read(FLAGS_streams, 0, 64)},
+                       .spin = flags.Read(FLAGS_worker_spin),
+                       .watchdog = flags.Read(FLAGS_watchdog_timeout)};
+}
+
+void ReadEdge(FlagReader& flags, const Limits& limits, EdgeOptions& edge) {
+  edge.listen = Repeated()["listen"];
+  if (edge.listen.empty()) edge.listen = {"127.0.0.1:50051"};
+  edge.health_listen = absl::GetFlag(FLAGS_health_listen);
+  edge.tls = {flags.Pem(FLAGS_tls_cert), flags.Pem(FLAGS_tls_key), flags.Pem(FLAGS_tls_client_ca)};
+  const bool any_tls = !(edge.tls.certificate + edge.tls.key + edge.tls.client_ca).empty();
+  flags.Require(!any_tls || !edge.tls.certificate.empty(), FLAGS_tls_cert, "a file, for TLS");
+  flags.Require(!any_tls || !edge.tls.key.empty(), FLAGS_tls_key, "a file, for TLS");
+  edge.transport = {limits.request_bytes,
+                    flags.Read(FLAGS_max_transport_bytes, limits.request_bytes),
+                    flags.Read(FLAGS_max_connection_calls, 1)};
+  edge.max_stream_calls = flags.Read(FLAGS_max_stream_calls, 1);
+  edge.stall_timeout = flags.Read(FLAGS_stall_timeout);
+  flags.Require(edge.stall_timeout > Duration{}, FLAGS_stall_timeout, "a time above 0");
+}
+
+}  // namespace
+
+absl::StatusOr<Config> ParseCommandLine(int argc, char** argv) {
+  absl::SetProgramUsageMessage("Serves quantized matrix products over gRPC.");
+  absl::FlagsUsageConfig usage;
+  usage.contains_help_flags = [](auto file) { return absl::EndsWith(file, "server/config.cc"); };
+  usage.normalize_filename = [](auto file) {
+    return std::string(absl::EndsWith(file, "server/config.cc") ? "server/config.cc" : file);
+  };
+  usage.version_string = [] {
+    return absl::StrCat("qmm-server ", BuildRelease(), " (", BuildCommit(), ")\n");
+  };
+  absl::SetFlagsUsageConfig(usage);
+  const std::vector<char*> rest = absl::ParseCommandLine(argc, argv);
+  if (rest.size() > 1) {
+    return absl::InvalidArgumentError("unexpected argument " + Quoted(rest[1]) + "; see --help");
+  }
+
+  FlagReader flags;
+  const int level = flags.Choice(FLAGS_log_level, "debug|info|warning|error");
+  ConfigureLog(static_cast<LogLevel>(level), flags.Choice(FLAGS_log_format, "text|json") == 1);
+  Config config{.backend = absl::GetFlag(FLAGS_backend),
+                .allow_shared_memory = absl::GetFlag(FLAGS_allow_shared_memory),
+                .metrics_listen = absl::GetFlag(FLAGS_metrics_listen),
+                .address_file = absl::GetFlag(FLAGS_address_file),
+                .shutdown_grace = flags.Read(FLAGS_shutdown_grace),
+                .drain_timeout = flags.Read(FLAGS_drain_timeout),
+                .slow_call = flags.Read(FLAGS_slow_call_threshold)};
+  ReadWeights(flags, config);
+  ReadLimits(flags, config);
+  ReadEdge(flags, config.limits, config.edge);
+  QMM_RETURN_IF_ERROR(flags.status());
+  QMM_ASSIGN_OR_RETURN(config.edge.tokens, Tokens::Load(absl::GetFlag(FLAGS_token_file),
+                                                        absl::GetFlag(FLAGS_write_token_file)));
+  QMM_ASSIGN_OR_RETURN(config.plugins, PluginOptionsFromEnvironment(absl::GetFlag(FLAGS_plugins),
+                                                                    Repeated()["plugin_arg"]));
+  return config;
+}
+
+}  // namespace qmm::server

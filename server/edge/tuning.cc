@@ -1,0 +1,43 @@
+#include "server/edge/tuning.h"
+
+#include <malloc.h>
+
+#include "grpcpp/resource_quota.h"
+#include "grpcpp/server_builder.h"
+
+namespace qmm::server {
+
+void KeepMallocPages() {
+#ifdef __GLIBC__
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);  // the most that glibc takes
+  mallopt(M_TRIM_THRESHOLD, 128 << 20);
+  mallopt(M_TOP_PAD, 64 << 20);  // with less, a thread's arena unmaps each heap that empties
+#endif
+}
+
+void TuneTransport(grpc::ServerBuilder& builder, const TransportLimits& limits) {
+  builder.SetMaxReceiveMessageSize(static_cast<int>(limits.max_request_bytes));
+  builder.SetMaxSendMessageSize(-1);  // replies are measured before they are computed
+  builder.SetResourceQuota(grpc::ResourceQuota("qmm").Resize(limits.max_buffered_bytes));
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, limits.max_connection_calls);
+  // A small compressed message can inflate past any limit, and tensors hardly compress.
+  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
+  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
+
+  // A second server on the same port must fail, not take half of the connections.
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+
+  // A tensor travels in one frame, without waiting for the window to open.
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, (16 << 20) - 1);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 4 << 20);
+  builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
+
+  // Pings find clients that vanished without closing, and clients may ping idle streams too.
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 30'000);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 30'000);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 5'000);
+}
+
+}  // namespace qmm::server

@@ -1,0 +1,25 @@
+// How the server sets up gRPC and the allocator. The transport benchmarks share it, so that their
+// no-work echo is a true floor.
+#pragma once
+
+#include <cstdint>
+
+namespace grpc {
+class ServerBuilder;
+}
+
+namespace qmm::server {
+
+struct TransportLimits {
+  int64_t max_request_bytes = int64_t{256} << 20;
+  int64_t max_buffered_bytes = int64_t{2} << 30;  // of requests still arriving, on all connections
+  int max_connection_calls = 1024;
+};
+
+// Stops malloc from returning the pages of gRPC's large buffers to the system after every call,
+// only to fault them in again for the next. Call it first in main.
+void KeepMallocPages();
+
+void TuneTransport(grpc::ServerBuilder& builder, const TransportLimits& limits);
+
+}  // namespace qmm::server

@@ -1,0 +1,83 @@
+// qmm-server: starts the server, and sees it to its end, by a signal or by a fault.
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+#include <cstdlib>
+#include <future>
+#include <thread>
+
+#include "kernels/plugin/status_macros.h"
+#include "server/server.h"
+#include "server/telemetry/log.h"
+
+namespace qmm::server {
+namespace {
+
+constexpr std::chrono::milliseconds kTick(50);
+// After a fault, time for the failed calls and the change of health to reach clients.
+constexpr std::chrono::seconds kFaultLinger(1);
+
+std::atomic<bool> serving = false;
+std::atomic<bool> stop_requested = false;
+std::atomic<bool> skip_grace = false;  // after SIGINT, or any second signal
+
+void OnSignal(int signal) {
+  if (!serving) _exit(EXIT_SUCCESS);  // there are no calls to finish
+  if (stop_requested || signal == SIGINT) skip_grace = true;
+  stop_requested = true;
+}
+
+// Every connection and every host region takes a descriptor.
+void RaiseFileLimit() {
+  rlimit files{};
+  if (getrlimit(RLIMIT_NOFILE, &files) != 0) return;
+  files.rlim_cur = files.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &files);
+}
+
+void ServeUntilStopped(Server& server, Duration grace) {
+  const auto tidy_until = [&server](auto done) {
+    for (; !done(); std::this_thread::sleep_for(kTick)) server.Tidy();
+  };
+  tidy_until([] { return stop_requested.load(); });
+  server.SetUnready();
+  Log(LogLevel::kInfo, "unready, and stopping after the grace period");
+  tidy_until([end = Clock::now() + grace] { return skip_grace || Clock::now() >= end; });
+  server.Shutdown();
+}
+
+absl::Status Run(int argc, char** argv) {
+  QMM_ASSIGN_OR_RETURN(const Config config, ParseCommandLine(argc, argv));
+  QMM_ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Create(config));
+  serving = true;
+  QMM_RETURN_IF_ERROR(server->Listen());
+  const auto stopped =
+      std::async(std::launch::async, ServeUntilStopped, std::ref(*server), config.shutdown_grace);
+  for (bool done = false; !done;) {
+    done = stopped.wait_for(kTick) == std::future_status::ready;
+    server->Watch();
+    if (!server->failed()) continue;
+    std::this_thread::sleep_for(kFaultLinger);
+    _exit(EXIT_FAILURE);  // destructors would wait for the device
+  }
+  Log(LogLevel::kInfo, "stopped");
+  return absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace qmm::server
+
+int main(int argc, char** argv) {
+  namespace server = qmm::server;
+  server::KeepMallocPages();
+  server::RaiseFileLimit();
+  std::signal(SIGTERM, server::OnSignal);
+  std::signal(SIGINT, server::OnSignal);
+  std::signal(SIGPIPE, SIG_IGN);
+  const absl::Status status = server::Run(argc, argv);
+  if (status.ok()) return EXIT_SUCCESS;
+  server::Log(server::LogLevel::kError, "cannot start", {{"cause", std::string(status.message())}});
+  return EXIT_FAILURE;
+}

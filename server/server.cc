@@ -1,0 +1,156 @@
+#include "server/server.h"
+
+#include <malloc.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <fstream>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "kernels/plugin/build_info.h"
+#include "kernels/plugin/status_macros.h"
+#include "server/core/errors.h"
+#include "server/preload.h"
+#include "server/telemetry/log.h"
+
+namespace qmm::server {
+namespace {
+
+constexpr std::chrono::seconds kKeepIdleStaging(30);
+
+absl::Status ApplyDefaults(Backend& backend, Config& config) {
+  const bool cpu = backend.info().kind == DeviceKind::kCpu;
+  Scheduler::Options& scheduling = config.scheduling;
+  if (scheduling.policy.streams == 0)
+    scheduling.policy.streams = std::max(backend.info().streams, 1);
+  if (scheduling.policy.max_rows == 0) scheduling.policy.max_rows = cpu ? 256 : 1024;
+  if (scheduling.watchdog == Duration{}) scheduling.watchdog = std::chrono::minutes(cpu ? 30 : 1);
+  if (cpu) scheduling.spin = {};  // it would take a core from the kernels
+  if (config.limits.resident_bytes == 0) {
+    QMM_ASSIGN_OR_RETURN(const int64_t free_bytes, backend.FreeBytes());
+    config.limits.resident_bytes = free_bytes / 5 * 4;
+  }
+  return absl::OkStatus();
+}
+
+void WarnIfOpen(const EdgeOptions& edge) {
+  if (!edge.tls.certificate.empty() || edge.tokens.guard_every_call()) return;
+  for (const std::string& address : edge.listen) {
+    if (IsLocalAddress(address)) continue;
+    Log(LogLevel::kWarning, "listening beyond loopback with neither TLS nor tokens",
+        {{"address", address}});
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Server>> Server::Create(Config config) {
+  std::unique_ptr<Server> server(new Server(std::move(config)));
+  QMM_RETURN_IF_ERROR(server->StartEngine());
+  return server;
+}
+
+Server::~Server() {
+  edge_.reset();
+  // Workers report to the telemetry, whose scrapes read the scheduler.
+  if (engine_ && engine_->scheduler) engine_->scheduler->Stop();
+}
+
+void Server::Watch() { engine_->scheduler->Inspect(Clock::now()); }
+
+void Server::Tidy() {
+  edge_->Tend(Clock::now());
+  engine_->staging.Trim(Clock::now() - kKeepIdleStaging);
+}
+
+void Server::SetUnready() {
+  telemetry_->SetReady(false);
+  const std::lock_guard lock(edge_mutex_);
+  if (edge_) edge_->SetUnready(/*alive=*/!failed_);
+}
+
+void Server::Shutdown() {
+  if (!edge_->Shutdown(Clock::now() + config_.drain_timeout)) {
+    Log(LogLevel::kWarning, "calls were cancelled at --drain_timeout");
+  }
+  if (!config_.address_file.empty()) std::remove(config_.address_file.c_str());
+}
+
+absl::Status Server::StartEngine() {
+  QMM_ASSIGN_OR_RETURN(plugins_, PluginRegistry::Load(config_.plugins));
+  QMM_ASSIGN_OR_RETURN(backend_, plugins_->Start(config_.backend));
+  Backend& backend = *backend_.backend;
+  QMM_RETURN_IF_ERROR(ApplyDefaults(backend, config_));
+  Log(LogLevel::kInfo, "back end started",
+      {{"backend", backend_.name},
+       {"device", backend.info().device},
+       {"streams", absl::StrCat(config_.scheduling.policy.streams)},
+       {"passed_over", absl::StrJoin(backend_.passed_over, "; ")}});
+
+  engine_.emplace(backend, config_.limits);
+  for (const std::string& path : config_.weights) {
+    QMM_RETURN_IF_ERROR(Prefixed("--weights: ", Preload(*engine_, path, config_.weights_options)));
+  }
+#ifdef __GLIBC__
+  malloc_trim(0);  // the pages of loading are not the ones worth keeping
+#endif
+  telemetry_ = Telemetry::Create(*engine_, backend_.name, config_.slow_call);
+  config_.scheduling.on_batch = [this](const Batch& batch) { telemetry_->RecordBatch(batch); };
+  config_.scheduling.on_fault = [this](const absl::Status& cause) { OnFault(cause); };
+  return engine_->Start(config_.scheduling);
+}
+
+absl::Status Server::Listen() {
+  api_.emplace(Api{*engine_, *plugins_, *telemetry_, backend_.name});
+  if (config_.allow_shared_memory) {
+    QMM_ASSIGN_OR_RETURN(const std::string suffix, RandomHandle());
+    api_->handoff_socket = "@qmm-regions-" + suffix;
+    std::vector<std::string> sockets = {api_->handoff_socket};
+    for (const std::string& address : config_.edge.listen) {
+      const std::string path = UnixSocketPath(address);
+      // Where another server has the path, the edge refuses it below.
+      if (!path.empty() && !UnixSocketIsLive(path)) sockets.push_back(path + ".regions");
+    }
+    QMM_ASSIGN_OR_RETURN(handoff_, Handoff::Start(engine_->regions, sockets));
+  }
+  std::string metrics_address;
+  if (!config_.metrics_listen.empty()) {
+    QMM_ASSIGN_OR_RETURN(metrics_address, telemetry_->Expose(config_.metrics_listen));
+  }
+  WarnIfOpen(config_.edge);
+  {
+    const std::lock_guard lock(edge_mutex_);
+    QMM_ASSIGN_OR_RETURN(edge_, Edge::Start(*api_, config_.edge));
+  }
+  telemetry_->SetReady(true);
+  Log(LogLevel::kInfo, "ready",
+      {{"version", BuildRelease()},
+       {"listen", absl::StrJoin(edge_->addresses(), ",")},
+       {"metrics", metrics_address},
+       {"health", edge_->health_address()}});
+  return WriteAddressFile(metrics_address);
+}
+
+absl::Status Server::WriteAddressFile(const std::string& metrics_address) const {
+  const std::string& path = config_.address_file;
+  if (path.empty()) return absl::OkStatus();
+  const std::string draft = path + ".tmp";
+  std::ofstream file(draft);
+  for (const std::string& address : edge_->addresses()) file << "grpc=" << address << '\n';
+  if (!metrics_address.empty()) file << "metrics=" << metrics_address << '\n';
+  if (!edge_->health_address().empty()) file << "health=" << edge_->health_address() << '\n';
+  file.close();
+  if (file && std::rename(draft.c_str(), path.c_str()) == 0) return absl::OkStatus();
+  return absl::ErrnoToStatus(errno, "--address_file: cannot write " + Quoted(path));
+}
+
+void Server::OnFault(const absl::Status& cause) {
+  Log(LogLevel::kError, "the device has failed", {{"cause", std::string(cause.message())}});
+  failed_ = true;
+  SetUnready();
+}
+
+}  // namespace qmm::server

@@ -1,0 +1,54 @@
+// Puts the server together, from the back end to the ports.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "absl/status/statusor.h"
+#include "server/config.h"
+#include "server/edge/handoff.h"
+
+namespace qmm::server {
+
+// Thread-safe.
+class Server {
+ public:
+  // Starts the back end, loads the weights and warms the streams up.
+  static absl::StatusOr<std::unique_ptr<Server>> Create(Config config);
+  ~Server();
+
+  // Starts serving. Call it once, before the methods below.
+  absl::Status Listen();
+
+  // Call each a few times a second. Tidy may wait for the device, so not on the thread of Watch.
+  void Watch();
+  void Tidy();
+  // Whether the device was lost. Such a server cannot be shut down in order, or destroyed.
+  bool failed() const { return failed_; }
+
+  void SetUnready();
+  void Shutdown();
+
+ private:
+  explicit Server(Config config) : config_(std::move(config)) {}
+
+  absl::Status StartEngine();
+  absl::Status WriteAddressFile(const std::string& metrics_address) const;
+  void OnFault(const absl::Status& cause);
+
+  Config config_;
+  std::atomic<bool> failed_ = false;
+  // In the order of their construction; each uses those above it.
+  std::unique_ptr<PluginRegistry> plugins_;
+  StartedBackend backend_;
+  std::optional<Engine> engine_;
+  std::unique_ptr<Telemetry> telemetry_;
+  std::optional<Api> api_;
+  std::unique_ptr<Handoff> handoff_;
+  std::mutex edge_mutex_;  // for a fault that comes while edge_ is being set
+  std::unique_ptr<Edge> edge_;
+};
+
+}  // namespace qmm::server

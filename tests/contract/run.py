@@ -1,0 +1,26 @@
+"""Runs check.py against a server that it starts, and requires the server to stop cleanly.
+
+usage: run.py QMM_SERVER [--FLAG=VALUE...] [WORD...]
+"""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from server_process import ServerProcess
+
+
+def main(program, *arguments):
+    flags = [argument for argument in arguments if argument.startswith("--")]
+    words = [argument for argument in arguments if not argument.startswith("--")]
+    # A Python client is too slow to fill batches without a delay.
+    with ServerProcess(program, "--batch_delay=2ms", *flags) as server:
+        check = [sys.executable, Path(__file__).with_name("check.py"), server.address, *words]
+        failed = subprocess.run(check, check=False).returncode or server.stop()
+        if failed:
+            print(server.log())
+        return failed
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
