@@ -56,7 +56,7 @@ QmmCode Serve(const QmmOpCall* call, const char* name, Phase phase, QmmError* er
           absl::StrCat("the operation called ", name, " in ", state.plan ? "plan" : "run"));
     }
     if (phase == Phase::kRun) QMM_RETURN_IF_ERROR(state.host.CheckLive());
-    const absl::Status status = body(state);
+    absl::Status status = body(state);
     if (status.ok() || phase == Phase::kEither) return status;
     return {status.code(), absl::StrCat(name, ": ", status.message())};
   });
@@ -269,7 +269,7 @@ class LoadedOperation final : public Operation {
     call.arguments = arguments.get();
     call.inputs = inputs.get();
     call.input_count = request.inputs.size();
-    const absl::Status status = abi::Call(function, handle_, &call);
+    absl::Status status = abi::Call(function, handle_, &call);
     if (status.ok()) return status;
     // Only the back end may declare the device lost, since that stops the server.
     return {absl::IsDataLoss(status) ? absl::StatusCode::kInternal : status.code(),

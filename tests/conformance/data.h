@@ -1,4 +1,4 @@
-// Seeded test data. A seed gives the same data with every compiler and standard library.
+// Seeded test data.
 #pragma once
 
 #include <cstdint>

@@ -81,9 +81,10 @@ int Main(std::span<char*> words) {
       gtest_words.push_back(words[i]);
     } else if (word == "--large") {
       settings.past_32_bits = true;
-    } else if (equals != std::string::npos
-                   ? !ParseFlag(word.substr(0, equals), word.substr(equals + 1), choice)
-                   : i + 1 == words.size() || !ParseFlag(word, words[++i], choice)) {
+    } else {
+      std::string value = equals != std::string::npos ? word.substr(equals + 1) : "";
+      if (equals == std::string::npos && i + 1 < words.size()) value = words[++i];
+      if (ParseFlag(word.substr(0, equals), value, choice)) continue;
       std::cerr << "qmm-conformance: cannot use " << word << "\n" << kUsage;
       return EXIT_FAILURE;
     }

@@ -22,7 +22,7 @@ inline Backend& TheBackend() { return *settings.backend; }
 inline bool OnCpu() { return TheBackend().info().kind == DeviceKind::kCpu; }
 
 template <typename T>
-T BySize(T small, T normal, T large) {
+T BySize(const T& small, const T& normal, const T& large) {
   if (settings.size == Size::kSmall) return small;
   return settings.size == Size::kNormal ? normal : large;
 }

@@ -55,3 +55,20 @@ qmm_test(plugin_test
   SOURCES loader_test.cc operation_test.cc
   DEPS qmm_plugin_loader qmm_reference NEEDS qmm_test_plugins qmm_backend_faulty)
 target_compile_definitions(plugin_test PRIVATE QMM_TEST_PLUGIN_DIR="${plugin_dir}")
+
+# Never built here: it gives linters the compile command.
+add_library(qmm_consumer_source OBJECT EXCLUDE_FROM_ALL consumer/main.cc)
+target_link_libraries(qmm_consumer_source PRIVATE qmm_client)
+
+# The projects that it builds get this build's compilers, libraries and sanitizers.
+set(settings -G ${CMAKE_GENERATOR} -DCMAKE_C_COMPILER=${CMAKE_C_COMPILER}
+  -DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER})
+string(REPLACE ";" "$<SEMICOLON>" prefixes "-DCMAKE_PREFIX_PATH=${CMAKE_PREFIX_PATH}")
+if(QMM_SANITIZE)
+  list(APPEND settings -DCMAKE_EXE_LINKER_FLAGS=-fsanitize=${QMM_SANITIZE})
+endif()
+include(${PROJECT_SOURCE_DIR}/tests/contract/ContractTest.cmake)  # finds QMM_PYTHON
+add_test(NAME install_test COMMAND ${QMM_PYTHON} -B ${CMAKE_CURRENT_SOURCE_DIR}/install_test.py
+  ${CMAKE_COMMAND} ${PROJECT_BINARY_DIR} ${settings} ${prefixes})
+set_tests_properties(install_test PROPERTIES TIMEOUT 900
+  ENVIRONMENT PYTHONPATH=${PROJECT_SOURCE_DIR}/tests/contract:${PROJECT_SOURCE_DIR}/tests/server)
