@@ -1,0 +1,236 @@
+"""Each producer's layout, as `qmm put` and `qmm-server --weights` read it."""
+
+import json
+
+import ml_dtypes
+import numpy as np
+import oracle
+import pytest
+from samples import BF16, E4M3, FNUZ, assert_product, normal, resident_values, save
+
+import qmm
+
+W, BIAS, F32 = normal(200, 256), normal(200), np.float32
+TENSOR, ROW, BLOCK, MX8, MX4, NV = (
+    oracle.quantize(W, format)
+    for format in ("FP8_TENSOR", "FP8_ROW", "FP8_128X128", "MXFP8", "MXFP4", "NVFP4")
+)
+MODELOPT_NV = {
+    "weight": NV.packed(),
+    "weight_scale": NV.scales.view(E4M3),
+    "weight_scale_2": NV.global_scale,
+}
+PACKED_NV = {
+    "weight_packed": NV.packed(),
+    "weight_scale": NV.scales.view(E4M3),
+    "weight_global_scale": 1 / NV.global_scale[None],
+}
+
+
+def fp8(q, scales=None, name="weight_scale"):
+    return {"weight": q.codes.view(E4M3), name: q.scales if scales is None else scales}
+
+
+def rescaled(q, scales):
+    return oracle.Quantized(q.format, q.codes, scales.astype(F32))
+
+
+def group(activations, targets=("Linear",)):
+    return {
+        "targets": targets,
+        "input_activations": activations and {"type": "float"} | activations,
+    }
+
+
+@pytest.fixture
+def put(cli, tmp_path):
+    """Uploads one layer, "l", and returns the report."""
+
+    def put(tensors, *flags, config=None, call=cli):
+        named = {f"l.{leaf}": tensor for leaf, tensor in tensors.items()}
+        save(tmp_path / "m/model.safetensors", named, config and {"quantization_config": config})
+        return call("put", "m", *flags)
+
+    return put
+
+
+POWERS = np.exp2(np.ceil(np.log2(BLOCK.scales)))
+LAYOUTS = {
+    "scalar scale": (fp8(TENSOR, TENSOR.scales[0, 0]), TENSOR),
+    "one-element scale": (fp8(TENSOR, TENSOR.scales[0]), TENSOR),
+    "channel": (fp8(ROW), ROW),
+    "flat channel": (fp8(ROW, ROW.scales[:, 0]), ROW),
+    "bf16 scales": (fp8(ROW, ROW.scales.astype(BF16)), rescaled(ROW, ROW.scales.astype(BF16))),
+    "block": (fp8(BLOCK), BLOCK),
+    "modelopt block": (fp8(BLOCK, BLOCK.scales[:, None, :, None]), BLOCK),
+    "deepseek": (fp8(BLOCK, name="weight_scale_inv"), BLOCK),
+    "e8m0 block": (fp8(BLOCK, POWERS.astype(ml_dtypes.float8_e8m0fnu)), rescaled(BLOCK, POWERS)),
+    "mxfp8": (fp8(MX8), MX8),
+    "mxfp4": ({"weight_packed": MX4.packed(), "weight_scale": MX4.scales}, MX4),
+    "mxfp4, bf16 scales": (
+        {"weight": MX4.packed(), "weight_scale": np.exp2(MX4.scales - 127.0).astype(BF16)},
+        MX4,
+    ),
+    "modelopt nvfp4": (MODELOPT_NV, NV),
+    "reciprocal global scale": (PACKED_NV, NV),
+    "nvfp4, bf16 scales": (MODELOPT_NV | {"weight_scale": NV.scales.view(E4M3).astype(BF16)}, NV),
+}
+
+
+@pytest.mark.parametrize(("tensors", "expected"), LAYOUTS.values(), ids=LAYOUTS)
+def test_quantized_weights_load_as_they_are(put, client, tensors, expected):
+    assert "0 tensors skipped" in put(tensors, "--format=nvfp4_16x16")
+    assert client.list_weights()[0].format == expected.format.lower()
+    values = resident_values(client, "l.weight")
+    np.testing.assert_allclose(values, oracle.dequantize(expected), rtol=2**-22)
+
+
+@pytest.mark.parametrize("largest", [0x7E, 0x7F])
+def test_fnuz_is_exact_or_says_so(put, client, largest):
+    codes = np.r_[0 : largest + 1, 0x81 : largest + 0x81].astype(np.uint8).view(FNUZ)[None]
+    report = put({"weight": codes, "weight_scale": F32(4)})
+    error = np.abs(resident_values(client, "l.weight") - 4 * codes.astype(F32))
+    assert error.max() == (4 * 2**-10 if largest == 0x7F else 0)
+    assert not error[np.abs(codes.astype(F32)) >= 2**-6].any()
+    assert ("note: FNUZ" in report) == (largest == 0x7F)
+
+
+@pytest.mark.parametrize(
+    ("names", "stem"),
+    [
+        (("up_proj_blocks", "up_proj_scales", "up_proj_bias"), "up_proj"),
+        (("mlp1_weight.blocks", "mlp1_weight.scales", "mlp1_bias"), "mlp1_weight"),
+    ],
+)
+def test_gpt_oss_experts(put, cli, names, stem):
+    experts, bias = (
+        [oracle.quantize(normal(6, 2880, seed=e), "MXFP4") for e in range(3)],
+        normal(3, 6),
+    )
+    blocks = np.stack([q.packed().reshape(6, 90, 16) for q in experts])
+    put(dict(zip(names, (blocks, np.stack([q.scales for q in experts]), bias), strict=True)))
+    x = normal(2, 2880)
+    for e, q in enumerate(experts):
+        assert_product(cli.gemm(f"l.{stem}.{e}", x), x, q, bias[e])
+
+
+def test_conv1d_is_transposed_and_linear_of_the_same_name_is_not(cli, tmp_path):
+    square, x = W[:, :200], normal(2, 200)
+    for name, arrange in (("conv1d", np.transpose), ("linear", np.asarray)):
+        tensors = {"c_fc.weight": arrange(W), "c_fc.bias": BIAS, "c_proj.weight": arrange(square)}
+        cli("put", save(tmp_path / name, tensors), "--format=fp8_row", "--replace")
+        assert_product(cli.gemm("c_fc.weight", W), W, ROW, BIAS)
+        assert_product(cli.gemm("c_proj.weight", x), x, oracle.quantize(square, "FP8_ROW"))
+
+
+TOKEN = {"num_bits": 8, "strategy": "token", "dynamic": True}
+SCHEMES = {
+    "nothing said": (fp8(ROW), None, qmm.QuantizeOptions("bf16")),
+    "token": (fp8(ROW), {"config_groups": {"g": group(TOKEN)}}, qmm.QuantizeOptions("fp8_row")),
+    "by pattern": (
+        fp8(ROW),
+        {"config_groups": {"a": group(None), "b": group(TOKEN, ["re:[k-m]$"])}},
+        qmm.QuantizeOptions("fp8_row"),
+    ),
+    "static": (
+        fp8(TENSOR) | {"input_scale": np.array([0.25], BF16)},
+        None,
+        qmm.QuantizeOptions("fp8_tensor", static_scale=0.25),
+    ),
+    "reciprocal": (
+        PACKED_NV | {"input_global_scale": F32([64])},
+        {"config_groups": {"g": group({"num_bits": 4, "group_size": 16, "dynamic": "local"})}},
+        qmm.QuantizeOptions("nvfp4", static_scale=1 / 64),
+    ),
+    "never calibrated": (MODELOPT_NV | {"input_scale": F32(0)}, None, qmm.QuantizeOptions("nvfp4")),
+    "deepseek": (
+        fp8(BLOCK, name="weight_scale_inv"),
+        {"quant_method": "fp8", "weight_block_size": [128, 128], "limit": float("inf")},
+        qmm.QuantizeOptions("fp8_1x128"),
+    ),
+    "fbgemm": (
+        fp8(ROW),
+        {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0},
+        qmm.QuantizeOptions("fp8_row", amax_limit=1200),
+    ),
+}
+
+
+@pytest.mark.parametrize(("tensors", "config", "expected"), SCHEMES.values(), ids=SCHEMES)
+def test_the_activation_scheme_stays_with_the_weights(put, client, tensors, config, expected):
+    put(tensors, config=config)
+    assert client.list_weights()[0].activations == expected
+
+
+def test_gemm_does_as_the_checkpoint_says(put, cli):
+    put(fp8(TENSOR) | {"input_scale": F32(2**-8), "bias": BIAS})
+    saturated = oracle.quantize(W, "FP8_TENSOR", static_scale=2**-8)
+    assert_product(cli.gemm("l.weight", W), saturated, TENSOR, BIAS)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "config", "reason"),
+    [
+        ({"qweight": np.ones((2, 2), np.int32), "scales": W}, None, "I32"),
+        (MODELOPT_NV | {"pre_quant_scale": W[0]}, None, "pre_quant_scale"),
+        (fp8(ROW) | {"weight_zero_point": BIAS}, None, "zero points"),
+        (fp8(BLOCK), {"quant_method": "fp8", "weight_block_size": [100, 128]}, "128x128"),
+        ({"weight": ROW.codes.view(E4M3)}, None, "no weight_scale"),
+    ],
+)
+def test_what_cannot_be_served_is_skipped_with_a_reason(put, tensors, config, reason):
+    report = put(tensors, "--format=fp8_row", "--dry_run", config=config)
+    assert reason in report
+    assert "would load 0 layers" in report
+
+
+@pytest.mark.parametrize(
+    ("tensors", "cause"),
+    [
+        ({"weight": W}, "--format"),
+        (fp8(ROW, ROW.scales[:7]), "scales are F32 [7, 1]"),
+        (PACKED_NV | {"weight_global_scale": F32(0)}, "global scale is stored as 0"),
+        (MODELOPT_NV | {"weight_scale_2": F32([1, 2])}, "must be one float"),
+        ({"weight": MX4.packed(), "weight_scale": MX4.scales.astype(F32)}, "E8M0 cannot hold"),
+    ],
+)
+def test_a_layer_that_contradicts_itself_is_an_error(put, cli, tensors, cause):
+    assert cause in put(tensors, call=cli.fails)
+
+
+@pytest.fixture
+def cached_model(tmp_path):
+    """Two shards behind symbolic links, with a layer's codes in one and its scales in the other."""
+    folder = tmp_path / "snapshots/main"
+    folder.mkdir(parents=True)
+    weight_map = {}
+    for index, (leaf, tensor) in enumerate(fp8(ROW).items()):
+        save(tmp_path / f"blobs/{index}", {f"l.{leaf}": tensor})
+        weight_map[f"l.{leaf}"] = f"model-{index}.safetensors"
+        (folder / f"model-{index}.safetensors").symlink_to(f"../../blobs/{index}")
+    index = json.dumps({"weight_map": weight_map}, indent=2).replace("\n", "\r\n")
+    (folder / "model.safetensors.index.json").write_text(index, encoding="utf-8-sig")
+    save(folder / "consolidated.safetensors", {"l.weight": W})
+    return folder
+
+
+def test_shards_in_a_cache(cli, client, cached_model, start_server):
+    cli("put", cached_model)
+    assert_product(cli.gemm("l.weight", W), W, ROW)
+    with qmm.Client(start_server(f"--weights={cached_model}").address) as preloaded:
+        assert preloaded.list_weights() == client.list_weights()
+
+
+def test_broken_folders_name_the_cause(cli, cached_model, tmp_path):
+    blob = tmp_path / "blobs/1"
+    blob.write_bytes(blob.read_bytes()[:-1])
+    assert "model-1.safetensors: tensor 'l.weight_scale': the file is truncated" in cli.fails(
+        "put", cached_model
+    )
+    blob.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n")
+    assert "git lfs pull" in cli.fails("put", cached_model)
+    blob.unlink()
+    assert "broken symbolic link" in cli.fails("put", cached_model)
+    assert "Hugging Face cache" in cli.fails("put", tmp_path)
+    (tmp_path / "blobs/pytorch_model.bin").touch()
+    assert "pickle" in cli.fails("put", "blobs")

@@ -1,0 +1,133 @@
+"""Shared memory, replicas, restarts, retries and credentials."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import numpy as np
+import oracle
+import pytest
+from samples import assert_product, normal
+
+import qmm
+
+X, W, NEW_W = normal(100, 256), normal(64, 256), normal(80, 256)
+
+
+def check(client, w=W):
+    assert_product(client.gemm(X, "w"), X, oracle.quantize(w, "FP8_ROW"))
+
+
+def kill(server):
+    server.process.kill()
+    server.process.wait()
+
+
+@pytest.mark.parametrize("listen", ["127.0.0.1:0", "unix:{}/socket"])
+@pytest.mark.parametrize("offered", [True, False])
+def test_large_tensors_use_shared_memory_if_offered(start_server, tmp_path, sent, listen, offered):
+    server = start_server(f"--listen={listen.format(tmp_path)}", f"--allow_shared_memory={offered}")
+    with qmm.Client(server.address) as client:
+        client.put_weights("w", W, "fp8_row")
+        first = client.gemm(X, "w")
+        client.gemm(-X, "w")
+    assert [size < 1000 for _, size in sent] == [offered, offered]
+    assert_product(first, X, oracle.quantize(W, "FP8_ROW"))  # its region was reused, then closed
+
+
+def test_weights_that_someone_else_reshapes(server, client):
+    with qmm.Client(server.address) as reader:
+        for w in (W, NEW_W, W):
+            client.put_weights("w", w, "fp8_row", replace=True)
+            check(reader, w)
+
+
+def test_a_restarted_server_gets_the_weights_as_they_were_uploaded(start_server, tmp_path):
+    flags = (f"--listen=unix:{tmp_path}/socket", "--allow_shared_memory")
+    server, w = start_server(*flags), W.copy()
+    with qmm.Client(server.address, max_attempts=50) as client:
+        client.put_weights("w", w, "fp8_row")
+        check(client)
+        w[:] = 0
+        kill(server)
+        start_server(*flags)
+        check(client)
+
+
+def test_replicas_share_the_load_and_cover_for_each_other(start_server):
+    servers = [start_server() for _ in range(3)]
+    with qmm.Client(",".join(server.address for server in servers)) as client:
+        info = client.put_weights("w", W, "fp8_row")
+        with qmm.Client(servers[1].address) as second:
+            assert second.list_weights() == [info]
+            second.delete_weights("w")
+            for _ in range(1000):  # until a call lands there, and brings the weights back
+                check(client)
+                if second.list_weights():
+                    break
+            assert second.list_weights() == [info]
+        with ThreadPoolExecutor(4) as pool:
+            calls = [pool.submit(check, client) for _ in range(60)]
+            calls[10].result()
+            kill(servers[0])
+            for call in calls:
+                call.result()
+        client.put_weights("w", NEW_W, "fp8_row", replace=True)
+        check(client, NEW_W)
+
+
+def test_a_server_that_missed_a_replacement_never_answers_from_the_old_weights(server, client):
+    with qmm.Client(server.address) as owner:
+        client.put_weights("w", W, "fp8_row")
+        owner.put_weights("w", NEW_W, "fp8_row", replace=True)
+        client.put_weights("w", W, "fp8_row", replace=True)
+        check(owner, NEW_W)
+
+
+def test_someone_elses_newer_weights_are_left_alone(server, client):
+    with qmm.Client(server.address) as earlier:
+        earlier.put_weights("w", W, "fp8_row")
+        client.put_weights("w", NEW_W, "fp8_row", replace=True)
+        with pytest.raises(qmm.Error, match="FAILED_PRECONDITION"):
+            earlier.gemm(X, "w")
+    check(client, NEW_W)
+
+
+@pytest.mark.parametrize(("pushback", "attempts"), [("1", 3), ("-1", 1)])
+def test_only_a_shed_call_is_retried(pushback, attempts):
+    seen = []
+
+    def shed(request, context):
+        seen.append(request)
+        context.set_trailing_metadata([("grpc-retry-pushback-ms", pushback)])
+        context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "busy")
+
+    handlers = {"Quantize": grpc.unary_unary_rpc_method_handler(shed)}
+    service = grpc.method_handlers_generic_handler("qmm.v1.QuantizedMatmul", handlers)
+    mock = grpc.server(ThreadPoolExecutor(1), [service])
+    port = mock.add_insecure_port("127.0.0.1:0")
+    mock.start()
+    with qmm.Client(f"127.0.0.1:{port}", max_attempts=3) as client:
+        with pytest.raises(qmm.Error, match="busy"):
+            client.quantize(np.ones(4), "fp8_row")
+        mock.stop(None).wait()
+    assert len(seen) == attempts
+
+
+def test_mutual_tls_and_tokens(secure_server, tmp_path):
+    tls = qmm.Tls(tmp_path / "cert", tmp_path / "cert", tmp_path / "key", server_name="qmm.test")
+    with qmm.Client(secure_server.address, tls=tls, token="may-change\n") as client:
+        client.put_weights("w", W, "fp8_row")
+    with qmm.Client(secure_server.address, tls=tls, token="may-compute") as client:
+        check(client)
+        with pytest.raises(qmm.Error, match="PERMISSION_DENIED"):
+            client.delete_weights("w")
+    for options, code in [({"tls": tls}, "UNAUTHENTICATED"), ({}, "UNAVAILABLE")]:
+        client = qmm.Client(secure_server.address, max_attempts=1, **options)
+        with client, pytest.raises(qmm.Error, match=code):
+            client.list_weights()
+
+
+@pytest.mark.parametrize("address", ["localhost", "http://localhost:1", "localhost:1,localhost:2"])
+def test_bad_addresses_are_refused_before_connecting(address):
+    with pytest.raises(ValueError, match="address"):
+        qmm.Client(address)
