@@ -49,11 +49,11 @@ QMM_DEVICE float ShiftOut(float (&array)[kCount]) {
   return first;
 }
 
-// Takes any values and scale, one element at a time. `seed` is null for rounding to nearest, and
+// Takes any values and scale, one element at a time. `seed` counts only if `stochastic`, and
 // `first_index` is the run's place in its request.
 template <Format kFormat>
-QMM_DEVICE RunCodes<kFormat> EncodeGenerally(RunValues x, float scale, const uint64_t* seed,
-                                             uint64_t first_index) {
+QMM_DEVICE RunCodes<kFormat> EncodeGenerally(RunValues x, float scale, bool stochastic,
+                                             uint64_t seed, uint64_t first_index) {
   constexpr int kBits = kCodeBits<kFormat>;
   constexpr int kWords = kBits / 2;
   RunCodes<kFormat> codes = {};
@@ -63,10 +63,10 @@ QMM_DEVICE RunCodes<kFormat> EncodeGenerally(RunValues x, float scale, const uin
     const float value = ShiftOut(x.value);
     const float scaled = value / scale;
     uint32_t code;
-    if (seed == nullptr) {
+    if (!stochastic) {
       code = kBits == 4 ? EncodeE2M1(scaled) : EncodeE4M3(scaled);
     } else {
-      if (index == first_index || index % 4 == 0) random = Philox(*seed, index / 4);
+      if (index == first_index || index % 4 == 0) random = Philox(seed, index / 4);
       const uint32_t even = index & 2 ? random.word[2] : random.word[0];
       const uint32_t odd = index & 2 ? random.word[3] : random.word[1];
       const uint32_t word = index & 1 ? odd : even;

@@ -164,7 +164,7 @@ void QuantizeKernel(QMM_PARAMS(QuantizeParams) params) {
       if (quick) {
         codes = EncodeQuickly<kFormat>(x, divisor(scale));
       } else if (!IsNan(scale)) {
-        codes = EncodeGenerally<kFormat>(x, divisor(scale), job.stochastic ? &job.seed : nullptr,
+        codes = EncodeGenerally<kFormat>(x, divisor(scale), job.stochastic, job.seed,
                                          int64_t{at.row} * job.tiling.cols + at.col);
       }
       store(at, codes, scale);
