@@ -1,0 +1,29 @@
+# Every kernel of this back end. The simulator compiles the same list for the CPU.
+set(QMM_HIP_KERNELS
+  ${CMAKE_CURRENT_SOURCE_DIR}/gemm.hip ${CMAKE_CURRENT_SOURCE_DIR}/pack_weights.hip
+  ${QMM_GPU_KERNELS} CACHE INTERNAL "The kernels of the hip back end")
+
+include(HipToolchain.cmake)
+if(hip_missing)
+  if(QMM_HIP STREQUAL "AUTO" OR NOT QMM_HIP)
+    qmm_summarize("hip back end" "not built: ${hip_missing}")
+    return()
+  endif()
+  message(FATAL_ERROR "QMM_HIP is ${QMM_HIP}, but ${hip_missing}")
+endif()
+qmm_summarize("hip back end" "gfx950, with ${QMM_HIP_COMPILER}")
+
+add_library(qmm_hip_runtime STATIC runtime.cc)
+target_include_directories(qmm_hip_runtime SYSTEM PUBLIC ${QMM_HIP_INCLUDE_DIR})
+target_compile_definitions(qmm_hip_runtime PUBLIC __HIP_PLATFORM_AMD__)
+target_link_libraries(qmm_hip_runtime PUBLIC qmm_backend_interface ${QMM_HIP_LIBRARY})
+
+set(objects)
+foreach(source IN LISTS QMM_HIP_KERNELS)
+  qmm_compile_hip(${source} object)
+  list(APPEND objects ${object})
+endforeach()
+qmm_backend(hip SOURCES backend.cc plugin.cc ${objects}
+  DEPS qmm_gpu_host qmm_hip_runtime qmm_plugin_export)
+# ROCm is seldom on the loader's path.
+set_target_properties(qmm_backend_hip PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)

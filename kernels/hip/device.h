@@ -1,0 +1,256 @@
+// The gfx950 instructions that kernels use, and the only code that the simulator replaces. The
+// first part is what kernels/gpu asks of any architecture, as kernels/cuda/device.cuh describes it;
+// the second is for the GEMMs. All of it is compiler builtins, so no device library is needed.
+#pragma once
+
+#include <hip/hip_runtime_api.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#include "absl/status/status.h"
+#include "kernels/formats/codec.h"
+#include "kernels/hip/launch.h"
+#include "kernels/hip/types.h"
+
+#if defined(__HIP_DEVICE_COMPILE__) && !defined(__gfx950__)
+#error "These kernels are for gfx950 only"
+#endif
+
+#define QMM_INLINE __attribute__((always_inline))
+#define QMM_DEVICE __attribute__((device)) inline QMM_INLINE
+// The occupancy hint is tuned for CUDA's register file, and is not passed on.
+#define QMM_KERNEL(threads, blocks) __attribute__((global, amdgpu_flat_work_group_size(1, threads)))
+#define QMM_PARAMS(Type) const Type
+#define QMM_SHARED __attribute__((shared))
+#define QMM_UNROLL _Pragma("unroll")
+#define QMM_NO_UNROLL _Pragma("unroll 1")
+
+namespace qmm::gpu::device {
+
+using F32x2 = float __attribute__((vector_size(8)));
+using BF16x2 = __bf16 __attribute__((vector_size(4)));
+using BF16x8 = __bf16 __attribute__((vector_size(16)));
+
+QMM_DEVICE int ThreadIndex() { return __builtin_amdgcn_workitem_id_x(); }
+QMM_DEVICE uint32_t BlockIndex() { return __builtin_amdgcn_workgroup_id_x(); }
+QMM_DEVICE int LaneIndex() { return ThreadIndex() % kWaveSize; }
+QMM_DEVICE int WaveIndex() { return __builtin_amdgcn_readfirstlane(ThreadIndex() / kWaveSize); }
+
+QMM_DEVICE void BlockBarrier() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+
+QMM_DEVICE uint32_t ShuffleXor(uint32_t value, int lane_mask) {
+  return __builtin_amdgcn_ds_bpermute((LaneIndex() ^ lane_mask) * 4, value);
+}
+
+// Kernels of one stream never overlap here.
+QMM_DEVICE void AwaitEarlierKernels() {}
+
+template <typename T>
+QMM_DEVICE T Load(const T* from) {
+  return *from;
+}
+template <typename T>
+QMM_DEVICE void Store(T* to, const T& value) {
+  *to = value;
+}
+
+QMM_DEVICE void AtomicMax(uint32_t* to, uint32_t value) {
+  __hip_atomic_fetch_max(to, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
+QMM_DEVICE void AtomicAdd(uint64_t* to, uint64_t value) {
+  __hip_atomic_fetch_add(to, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
+
+QMM_DEVICE float Fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+
+QMM_DEVICE uint32_t MaxHalves(uint32_t a, uint32_t b) {
+  using U16x2 = uint16_t __attribute__((vector_size(4)));
+  return __builtin_bit_cast(uint32_t, __builtin_elementwise_max(__builtin_bit_cast(U16x2, a),
+                                                                __builtin_bit_cast(U16x2, b)));
+}
+
+QMM_DEVICE float UnpackF16(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
+
+QMM_DEVICE uint32_t PackF16(float low, float high) {
+  using F16x2 = _Float16 __attribute__((vector_size(4)));
+  return __builtin_bit_cast(uint32_t, __builtin_convertvector(F32x2{low, high}, F16x2));
+}
+QMM_DEVICE uint32_t PackBF16(float low, float high) {
+  return __builtin_bit_cast(uint32_t, __builtin_convertvector(F32x2{low, high}, BF16x2));
+}
+
+// The instruction turns what is out of range into NaN, hence the clamp.
+QMM_DEVICE uint32_t PackE4M3(const float* x) {
+  const auto at = [&](int i) { return __builtin_amdgcn_fmed3f(x[i], -kE4M3Max, kE4M3Max); };
+  const uint32_t low = __builtin_amdgcn_cvt_pk_fp8_f32(at(0), at(1), 0, false);
+  return __builtin_amdgcn_cvt_pk_fp8_f32(at(2), at(3), low, true);
+}
+
+// The instruction divides by a power of two only, so callers divide first.
+QMM_DEVICE uint32_t PackE2M1(const float* x) {
+  uint32_t codes = __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(0, x[0], x[1], 1.0f, 0);
+  codes = __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(codes, x[2], x[3], 1.0f, 1);
+  codes = __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(codes, x[4], x[5], 1.0f, 2);
+  return __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(codes, x[6], x[7], 1.0f, 3);
+}
+
+template <typename Params>
+absl::Status Launch(void (*kernel)(Params), NativeStream stream, uint32_t blocks, int threads,
+                    const Params& params) {
+  return hip::Launch(reinterpret_cast<const void*>(kernel), stream, blocks, threads, &params);
+}
+
+// The GEMMs' part. Whole waves call the functions that touch LDS, wait or multiply.
+
+// The workgroup's LDS, as one uninitialized T, which only LoadToLds and ReadLds may touch.
+template <typename T>
+QMM_DEVICE T& SharedMemory() {
+  alignas(256) QMM_SHARED T memory;
+  return memory;
+}
+
+// The compiler moves nothing across this.
+QMM_DEVICE void KeepOrder() {
+  asm volatile("" ::: "memory");
+  __builtin_amdgcn_sched_barrier(0);
+}
+
+// The compiler computes the value by here, rather than nearer to its use.
+template <typename Vector>
+QMM_DEVICE void Settle(Vector& value) {
+  asm volatile("" : "+v"(value));
+}
+
+// The bare s_barrier. It waits for no memory, and waves may meet at different calls.
+QMM_DEVICE void WaveBarrier() {
+  KeepOrder();
+  __builtin_amdgcn_s_barrier();
+  KeepOrder();
+}
+
+template <int kPriority>
+QMM_DEVICE void SetPriority() {
+  KeepOrder();
+  __builtin_amdgcn_s_setprio(kPriority);
+  KeepOrder();
+}
+
+// The low half of a flat pointer into LDS is its offset there.
+QMM_DEVICE uint32_t LdsAddress(void* lds) {
+  return __builtin_amdgcn_readfirstlane(static_cast<uint32_t>(reinterpret_cast<uintptr_t>(lds)));
+}
+
+// Starts to copy kBytes for each lane, from the lane's `from` to the wave's `to` + kBytes * lane.
+// This is assembly because the compiler, if it saw the copy, would wait for it before every read of
+// LDS. The s_nop gives the idle cycles that a fresh m0 needs (one), or a fresh `base` (five).
+template <int kBytes>
+  requires(kBytes == 4 || kBytes == 16)
+QMM_DEVICE void LoadToLds(void* to, const void* from) {
+  if constexpr (kBytes == 16) {
+    asm volatile("s_mov_b32 m0, %0\n s_nop 0\n global_load_lds_dwordx4 %1, off"
+                 :
+                 : "s"(LdsAddress(to)), "v"(from)
+                 : "memory");
+  } else {
+    asm volatile("s_mov_b32 m0, %0\n s_nop 0\n global_load_lds_dword %1, off"
+                 :
+                 : "s"(LdsAddress(to)), "v"(from)
+                 : "memory");
+  }
+}
+
+// The same from the wave's `base` + kBytes * lane, which takes no address arithmetic in the lanes.
+template <int kBytes>
+  requires(kBytes == 4 || kBytes == 16)
+QMM_DEVICE void LoadRunToLds(void* to, const void* base) {
+  if constexpr (kBytes == 16) {
+    asm volatile("s_mov_b32 m0, %0\n s_nop 3\n global_load_lds_dwordx4 %1, %2"
+                 :
+                 : "s"(LdsAddress(to)), "v"(kBytes * LaneIndex()), "s"(base)
+                 : "memory");
+  } else {
+    asm volatile("s_mov_b32 m0, %0\n s_nop 3\n global_load_lds_dword %1, %2"
+                 :
+                 : "s"(LdsAddress(to)), "v"(kBytes * LaneIndex()), "s"(base)
+                 : "memory");
+  }
+}
+
+template <typename T>
+QMM_DEVICE T ReadLds(const T* from) {
+  return *from;
+}
+
+// Waits until all but the wave's latest kInFlight loads into LDS have landed. Other waves can rely
+// on that after the next barrier.
+template <int kInFlight>
+  requires(kInFlight < 64)
+QMM_DEVICE void WaitForLoads() {
+  asm volatile("s_waitcnt vmcnt(%0)" : : "n"(kInFlight) : "memory");
+}
+
+// Likewise for reads of LDS, before a refill. The compiler itself waits before it uses a result.
+template <int kInFlight>
+  requires(kInFlight < 16)
+QMM_DEVICE void WaitForLdsReads() {
+  KeepOrder();
+  __builtin_amdgcn_s_waitcnt(0xC07F | kInFlight << 8);  // lgkmcnt; the other counts at their limits
+  KeepOrder();
+}
+
+// c + a * b^T, 16 x 16 x 128. An E4M3 operand is two U32x4 and an E2M1 operand one. Byte kSelect of
+// a lane's scale is the E8M0 scale of its row, for the 32 K that its group of 16 lanes numbers.
+template <Element kA, Element kB, int kSelectA = 0, int kSelectB = 0>
+QMM_DEVICE F32x4 MfmaScaled(const U32x4* a, const U32x4* b, F32x4 c, uint32_t scale_a,
+                            uint32_t scale_b) {
+  using I32x8 = int __attribute__((vector_size(32)));
+  const auto join = [](U32x4 low, U32x4 high) {
+    return __builtin_bit_cast(I32x8, __builtin_shufflevector(low, high, 0, 1, 2, 3, 4, 5, 6, 7));
+  };
+  return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(
+      join(a[0], kA == kE4M3 ? a[1] : U32x4{}), join(b[0], kB == kE4M3 ? b[1] : U32x4{}), c, kA, kB,
+      kSelectA, scale_a, kSelectB, scale_b);
+}
+
+// c + a * b^T, 16 x 16 x 32.
+QMM_DEVICE F32x4 MfmaBF16(U32x4 a, U32x4 b, F32x4 c) {
+  return __builtin_amdgcn_mfma_f32_16x16x32_bf16(__builtin_bit_cast(BF16x8, a),
+                                                 __builtin_bit_cast(BF16x8, b), c, 0, 0, 0);
+}
+
+// Four words of two BF16 each, made by pair(0) to pair(3) with the index as a constant.
+template <typename Pair>
+QMM_DEVICE U32x4 JoinPairs(Pair pair) {
+  return U32x4{__builtin_bit_cast(uint32_t, pair(std::integral_constant<int, 0>())),
+               __builtin_bit_cast(uint32_t, pair(std::integral_constant<int, 1>())),
+               __builtin_bit_cast(uint32_t, pair(std::integral_constant<int, 2>())),
+               __builtin_bit_cast(uint32_t, pair(std::integral_constant<int, 3>()))};
+}
+
+// Eight codes as BF16, lowest first: as they are, times an E8M0 scale, or times any scale.
+QMM_DEVICE U32x4 E4M3ToBF16(uint32_t low, uint32_t high) {
+  return JoinPairs([&](auto i) {
+    return __builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(i < 2 ? low : high, 1.0f, i.value % 2 == 1);
+  });
+}
+QMM_DEVICE U32x4 E2M1ToBF16(uint32_t codes, uint32_t e8m0) {
+  return JoinPairs([&](auto i) {
+    return __builtin_amdgcn_cvt_scalef32_pk_bf16_fp4(codes, FromBits(e8m0 << 23), i.value);
+  });
+}
+QMM_DEVICE U32x4 E2M1TimesToBF16(uint32_t codes, float scale) {
+  return JoinPairs([&](auto i) {
+    const auto values = __builtin_amdgcn_cvt_scalef32_pk_f32_fp4(codes, 1.0f, i.value);
+    return PackBF16(values[0] * scale, values[1] * scale);
+  });
+}
+
+// Of the lowest byte.
+QMM_DEVICE float E4M3ToFloat(uint32_t codes) { return __builtin_amdgcn_cvt_f32_fp8(codes, 0); }
+
+}  // namespace qmm::gpu::device
