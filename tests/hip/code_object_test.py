@@ -1,0 +1,120 @@
+"""Checks what the compiler made of the kernels. QMM_CODE_OBJECTS is the folder of *.hsaco files.
+
+The simulator runs the source, so these hold the machine code to what the source says.
+"""
+
+import os
+import re
+import unittest
+from pathlib import Path
+
+from code_objects import count, read
+
+KERNELS = [k for path in Path(os.environ["QMM_CODE_OBJECTS"]).glob("*.hsaco") for k in read(path)]
+FP4_FORMATS = ("6", "7", "8")
+
+
+def named(pattern, how_many):
+    kernels = [kernel for kernel in KERNELS if re.search(pattern, kernel.name)]
+    assert len(kernels) == how_many, f"{len(kernels)} kernels match {pattern}"
+    return kernels
+
+
+def turns(loop):
+    """The instructions between each raising of the priority and its lowering."""
+    found = re.findall(r"s_barrier\ns_setprio 1\n(.*?)s_setprio 0", "\n".join(loop), flags=re.S)
+    return [turn.splitlines() for turn in found]
+
+
+class CodeObjectTest(unittest.TestCase):
+    def each(self, kernels, check):
+        for kernel in kernels:
+            with self.subTest(kernel.name):
+                check(kernel)
+
+    def test_no_kernel_has_scratch_or_spills(self):
+        def check(kernel):
+            for field in ("private_segment_fixed_size", "vgpr_spill_count", "sgpr_spill_count"):
+                self.assertEqual(kernel.metadata[field], 0, field)
+            self.assertEqual(count(kernel.code, "scratch_|s_swappc"), 0)
+
+        self.assertGreater(len(KERNELS), 45)
+        self.each(KERNELS, check)
+
+    def test_eight_waves_fit_a_compute_unit(self):
+        def check(kernel):
+            self.assertEqual(kernel.metadata["wavefront_size"], 64)
+            self.assertEqual(kernel.metadata["max_flat_workgroup_size"], 512)
+            self.assertLessEqual(kernel.metadata["vgpr_count"], 256)  # accumulators included
+            self.assertLessEqual(kernel.metadata["group_segment_fixed_size"], 160 * 1024)
+
+        self.each(named("(PingPong|Narrow)Gemm<", 45), check)
+
+    def test_the_fp8_step_is_32_scaled_mfmas_fed_by_16_byte_loads(self):
+        (kernel,) = named("PingPongGemm<qmm::hip::Fp8Math>", 1)
+        loop = kernel.main_loop()
+        self.assertEqual(count(loop, "v_mfma"), 32)
+        self.assertEqual(count(loop, "v_mfma_scale_f32_16x16x128_f8f6f4"), 32)
+        self.assertEqual((count(loop, "ds_"), count(loop, "ds_read_b128")), (24, 24))
+        loads = count(loop, "global_|buffer_|flat_")
+        self.assertEqual((loads, count(loop, "global_load_lds_dwordx4")), (8, 8))
+        self.assertEqual([line for line in loop if "vmcnt" in line], ["s_waitcnt vmcnt(6)"])
+        self.assertLess(count(loop, "v_(?!mfma)"), 16)
+
+    def test_the_fp8_scales_are_the_identity(self):
+        (kernel,) = named("PingPongGemm<qmm::hip::Fp8Math>", 1)
+        loop = kernel.main_loop()
+        mfmas = [re.split(",? ", line) for line in loop if line.startswith("v_mfma")]
+        (scale,) = {operand for mfma in mfmas for operand in mfma[5:7]}
+        writes = [line for line in kernel.code if re.match(rf"v_\w+ {scale},", line)]
+        self.assertIn(f"v_mov_b32_e32 {scale}, 0x7f7f7f7f", writes)
+        self.assertEqual(count(loop, rf"\w+ {scale},"), 0)
+
+    def test_every_step_keeps_the_ping_pong_schedule(self):
+        def check(kernel):
+            loop = kernel.main_loop()
+            self.assertEqual(count(loop, "s_barrier"), 8)
+            quarter = count(loop, "v_mfma") / 4
+            self.assertEqual([count(turn, "v_mfma") for turn in turns(loop)], [quarter] * 4)
+            self.assertEqual([count(turn, "ds_|global_") for turn in turns(loop)], [0] * 4)
+            # The one wait leaves in flight just what was issued after the first phase.
+            later_loads = count(loop[loop.index("s_barrier") :], "global_load_lds")
+            waits = [line for line in loop if "vmcnt" in line]
+            self.assertEqual(waits, [f"s_waitcnt vmcnt({later_loads})"])
+            self.assertGreater(later_loads, 0)
+
+        self.each(named("PingPongGemm<", 9), check)
+
+    def test_only_the_loads_into_lds_use_m0(self):
+        """They set it in inline assembly, behind the compiler's back."""
+
+        def check(kernel):
+            uses = sum("m0" in re.split(",? ", line) for line in kernel.code)
+            self.assertEqual(uses, count(kernel.code, "global_load_lds"))
+
+        self.each(named("(PingPong|Narrow)Gemm<", 45), check)
+
+    def test_every_gemm_runs_on_the_matrix_cores(self):
+        def check(kernel):
+            bf16 = "BF16Math" in kernel.name
+            mfma = "v_mfma_f32_16x16x32_bf16" if bf16 else "v_mfma_scale_f32_16x16x128_f8f6f4"
+            self.assertGreater(count(kernel.code, mfma), 0)
+
+        self.each(named("(PingPong|Narrow)Gemm<", 45), check)
+
+    def test_the_quantizers_use_the_hardware_conversions(self):
+        formats = set()
+
+        def check(kernel):
+            number = re.search(r"Format\)(\d)", kernel.name)[1]
+            formats.add(number)
+            fp4 = number in FP4_FORMATS
+            conversion = "v_cvt_scalef32_pk_fp4_f32" if fp4 else "v_cvt_pk_fp8_f32"
+            self.assertGreater(count(kernel.code, conversion), 0)
+
+        self.each([kernel for kernel in KERNELS if "::QuantizeKernel<" in kernel.name], check)
+        self.assertEqual(len(formats), 8)
+
+
+if __name__ == "__main__":
+    unittest.main()

@@ -1,0 +1,92 @@
+// The HIP binding's answers to devices and errors that this machine does not have. The functions
+// defined here take the place of the HIP library's.
+#include "kernels/gpu/runtime.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+#include <hip/hip_runtime_api.h>
+
+#include <string>
+#include <vector>
+
+namespace {
+
+std::vector<std::string> targets;
+hipError_t next_error = hipSuccess;
+int pinned_offset = 0;
+
+}  // namespace
+
+hipError_t hipGetDeviceCount(int* count) {
+  *count = static_cast<int>(targets.size());
+  return targets.empty() ? hipErrorNoDevice : hipSuccess;
+}
+
+hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int ordinal) {
+  *properties = {};
+  std::string("AMD Instinct").copy(properties->name, sizeof(properties->name) - 1);
+  targets.at(ordinal).copy(properties->gcnArchName, sizeof(properties->gcnArchName) - 1);
+  properties->multiProcessorCount = 256;
+  return hipSuccess;
+}
+
+hipError_t hipSetDevice(int /*ordinal*/) { return hipSuccess; }
+hipError_t hipGetLastError() { return hipSuccess; }
+hipError_t hipStreamSynchronize(hipStream_t /*stream*/) { return next_error; }
+hipError_t hipMalloc(void** /*data*/, size_t /*bytes*/) { return next_error; }
+hipError_t hipHostRegister(void* /*data*/, size_t /*bytes*/, unsigned /*flags*/) {
+  return hipSuccess;
+}
+
+hipError_t hipHostGetDevicePointer(void** on_device, void* on_host, unsigned /*flags*/) {
+  *on_device = static_cast<char*>(on_host) + pinned_offset;
+  return hipSuccess;
+}
+
+namespace qmm::gpu::runtime {
+namespace {
+
+using ::testing::AllOf;
+using ::testing::HasSubstr;
+
+TEST(HipRuntimeTest, NoDeviceIsUnavailable) {
+  targets = {};
+  EXPECT_THAT(OpenDevice(0).status().ToString(), HasSubstr("UNAVAILABLE: HIP finds no AMD GPU"));
+}
+
+TEST(HipRuntimeTest, AnotherArchitectureIsUnavailableAndNamed) {
+  targets = {"gfx942:sramecc+:xnack-", "gfx9500"};
+  EXPECT_THAT(OpenDevice(0).status().ToString(),
+              AllOf(HasSubstr("UNAVAILABLE"), HasSubstr("is gfx942;"), HasSubstr("need gfx950")));
+  EXPECT_TRUE(absl::IsUnavailable(OpenDevice(1).status()));
+}
+
+TEST(HipRuntimeTest, OpensAGfx950ByItsOrdinal) {
+  targets = {"gfx1100", "gfx950:sramecc+:xnack-"};
+  const Device device = OpenDevice(1).value();
+  EXPECT_EQ(device.kind, DeviceKind::kHip);
+  EXPECT_EQ(device.ordinal, 1);
+  EXPECT_EQ(device.compute_units, 256);
+  EXPECT_TRUE(absl::IsInvalidArgument(OpenDevice(2).status()));
+}
+
+TEST(HipRuntimeTest, TellsALostDeviceFromAFailedCall) {
+  next_error = hipErrorOutOfMemory;
+  EXPECT_TRUE(absl::IsResourceExhausted(Allocate(Memory::kDevice, 1).status()));
+  next_error = hipErrorIllegalAddress;
+  EXPECT_TRUE(absl::IsDataLoss(Synchronize(nullptr)));
+  next_error = hipErrorInvalidValue;
+  EXPECT_TRUE(absl::IsInternal(Synchronize(nullptr)));
+}
+
+TEST(HipRuntimeTest, KeepsKernelsOffPinnedMemoryThatHasAnotherAddressOnTheDevice) {
+  char page[2];
+  ASSERT_TRUE(Pin(page, 1).ok());
+  EXPECT_TRUE(KernelsReachPinned());
+  pinned_offset = 1;
+  ASSERT_TRUE(Pin(page, 1).ok());
+  EXPECT_FALSE(KernelsReachPinned());
+}
+
+}  // namespace
+}  // namespace qmm::gpu::runtime
