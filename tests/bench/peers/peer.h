@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <type_traits>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -57,8 +58,8 @@ std::shared_ptr<T> Own(T* handle, Destroy destroy) {
 // A module's one export: a static GemmLibrary or GpuRuntime.
 #define QMM_EXPORT_PEER(Interface, Type)                                 \
   extern "C" __attribute__((visibility("default"))) void* qmmGetPeer() { \
-    static Interface* const peer = new Type;                             \
-    return peer;                                                         \
+    static const auto peer = std::make_unique<Type>().release();         \
+    return std::add_pointer_t<Interface>{peer};                          \
   }
 
 }  // namespace qmm::bench
