@@ -9,4 +9,3 @@ dependencies:
   - openssl=3.6.5
   - prometheus-cpp=1.3.0
   - re2=2025.11.05
-  - spdlog=1.17.0

@@ -4,7 +4,7 @@ import json
 import secrets
 
 import pytest
-from programs import DEPLOY, eventually, free_port, run, running
+from programs import BUILD, DEPLOY, eventually, free_port, run, running
 
 CHART = DEPLOY / "helm/qmm"
 EVERYTHING = {
@@ -114,7 +114,7 @@ def test_a_replica_takes_one_gpu(kubectl, backend, limits):
     assert objects["Service"]["spec"]["clusterIP"] == "None"
     (container,) = pod_of(objects)["containers"]
     assert container["resources"].get("limits") == limits
-    assert container["readinessProbe"]["grpc"]["port"] == 50051
+    assert container["readinessProbe"]["grpc"]["port"] == 50052
     assert container["livenessProbe"]["grpc"]["service"] == "liveness"
 
 
@@ -125,7 +125,8 @@ def test_every_option_together(kubectl):
     assert {volume["name"] for volume in pod["volumes"]} == {"weights", "tls", "tokens"}
     assert "--weights=/weights/my model: v2" in container["args"]
     assert "--weights_exclude=a: b #c" in container["args"]
-    assert "grpc" not in container["readinessProbe"]
+    known = run(BUILD / "bin/qmm-server", "--help", check=False).stdout.split()
+    assert [flag for flag in container["args"] if flag.split("=")[0] not in known] == []
     (metric,) = objects["HorizontalPodAutoscaler"]["spec"]["metrics"]
     assert metric["pods"]["metric"]["name"] == "qmm_queue_depth"
     monitor, service = objects["ServiceMonitor"], objects["Service"]

@@ -38,11 +38,9 @@ if(TARGET qmm_backend_hip)
     SOURCES blas_lt.cc DEFINES __HIP_PLATFORM_AMD__ DEPS ${QMM_amdhip64_LIBRARY})
 endif()
 
-include(CheckLanguage)
-check_language(CUDA)
-if(CMAKE_CUDA_COMPILER)
+if(TARGET qmm_backend_cuda)
+  find_package(CUDAToolkit QUIET REQUIRED)
   enable_language(CUDA)
-  find_package(CUDAToolkit REQUIRED)
   qmm_peer(cuda SOURCES gpu_runtime.cc copy_kernel.cu DEPS CUDA::cudart_static)
   set_target_properties(qmm_peer_cuda PROPERTIES CUDA_STANDARD 17)
   # Row scales came to cuBLASLt in 12.9.

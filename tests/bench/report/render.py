@@ -83,7 +83,7 @@ def table(report: Report, plot_file: str) -> str:
 
 def plot(report: Report) -> str:
     """A bar for each speed that has a target, as a share of that target."""
-    width, left, per_target, longest, step = 760, 270, 200, 2.2, 16
+    width, left, per_target, longest, step = 790, 270, 200, 2.2, 16
     judged = [row for row in report["rows"] if not row["lower_is_better"] and row["target"]]
 
     def text(x: float, y: int, words: str, style: str = "") -> str:
@@ -108,11 +108,14 @@ def plot(report: Report) -> str:
     line = left + per_target
     parts += [
         f'<path d="M{line} 42V{y + 6}" stroke="black" stroke-dasharray="3 3"/>',
-        text(line, 38, "each row's target", 'text-anchor="middle"'),
+        text(
+            line, 38, f"each row's target (bars stop at {longest} times it)", 'text-anchor="middle"'
+        ),
     ]
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{y + step}" '
-        'font-family="sans-serif" font-size="11">\n<rect width="100%" height="100%" fill="white"/>\n'
+        'font-family="sans-serif" font-size="11">\n'
+        '<rect width="100%" height="100%" fill="white"/>\n'
         + "\n".join(parts)
         + "\n</svg>\n"
     )

@@ -28,21 +28,10 @@ labels:
 {{- toYaml $resources -}}
 {{- end }}
 
-{{/* The kubelet's gRPC probe cannot speak TLS, so with TLS the metrics port is asked. */}}
-{{- define "qmm.readiness" -}}
-{{- if .Values.tls.secretName -}}
-exec:
-  command: [qmm-healthcheck]
-{{- else -}}
-grpc:
-  port: 50051
-{{- end }}
-timeoutSeconds: 3
-{{- end }}
-
 {{- define "qmm.args" -}}
 - --backend={{ .Values.backend }}
-- --listen=[::]:50051
+- --listen=0.0.0.0:50051
+- --health_listen=0.0.0.0:50052
 - --metrics_listen=0.0.0.0:9090
 - --log_format=json
 - --shutdown_grace={{ .Values.shutdown.graceSeconds }}s

@@ -43,6 +43,7 @@ spec:
             {{- include "qmm.args" . | nindent 12 }}
           ports:
             - {name: grpc, containerPort: 50051}
+            - {name: health, containerPort: 50052}
             - {name: metrics, containerPort: 9090}
           resources:
             {{- include "qmm.resources" . | nindent 12 }}
@@ -51,20 +52,19 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
+          # On a port of their own, since the kubelet cannot speak TLS.
           startupProbe:
-            {{- include "qmm.readiness" . | nindent 12 }}
+            grpc: {port: 50052}
+            timeoutSeconds: 3
             periodSeconds: 2
             failureThreshold: {{ div (add .Values.weights.loadSeconds 1) 2 }}
           readinessProbe:
-            {{- include "qmm.readiness" . | nindent 12 }}
+            grpc: {port: 50052}
+            timeoutSeconds: 3
             periodSeconds: 3
             failureThreshold: 2
           livenessProbe:
-            {{- if .Values.tls.secretName }}
-            httpGet: {port: metrics, path: /metrics}
-            {{- else }}
-            grpc: {port: 50051, service: liveness}
-            {{- end }}
+            grpc: {port: 50052, service: liveness}
             timeoutSeconds: 5
           volumeMounts:
             {{- if .Values.weights.volume }}
