@@ -78,7 +78,8 @@ def test_the_script_measures_and_publishes(tmp_path):
     page = Path(shutil.copy(ROOT / "docs/benchmarks.md", tmp_path))
     for _ in range(2):
         assert run(script, f"--page={page}", "--publish", tmp_path / "cpu.json").returncode == 0
-    assert page.read_text().count((tmp_path / "cpu.md").read_text()) == 1
+    table = (tmp_path / "cpu.md").read_text().replace("(cpu.svg)", "(benchmarks-cpu.svg)")
+    assert page.read_text().count(table) == 1
     ElementTree.parse(tmp_path / "benchmarks-cpu.svg")
 
 
