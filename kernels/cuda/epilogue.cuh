@@ -78,4 +78,19 @@ QMM_DEVICE void StorePair(const gpu::GemmCall& call, int row, int col, float low
   }
 }
 
+// Likewise four outputs, from a multiple of four, in a row that exists.
+QMM_DEVICE void StoreQuad(const gpu::GemmCall& call, int row, int col, const float (&y)[4]) {
+  const int n = static_cast<int>(call.shape.n);
+  const int64_t index = (int64_t{row} * n + col) >> 2;
+  if (n % 4 != 0 || col >= n) {
+    StorePair(call, row, col, y[0], y[1]);
+    StorePair(call, row, col + 2, y[2], y[3]);
+  } else if (call.output_dtype == DType::kF32) {
+    static_cast<float4*>(call.output)[index] = {y[0], y[1], y[2], y[3]};
+  } else {
+    static_cast<uint2*>(call.output)[index] = {PackPair(call.output_dtype, y[0], y[1]),
+                                               PackPair(call.output_dtype, y[2], y[3])};
+  }
+}
+
 }  // namespace qmm::cuda

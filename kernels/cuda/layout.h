@@ -39,6 +39,11 @@ struct WeightsLayout {
 
   constexpr int64_t RowIndex(int step, int row) const { return int64_t{step} * rows + row; }
 
+  // Where one of FP8_128X128's scales is, counting floats from the start of the weights.
+  constexpr int64_t FloatScaleIndex(int block, int step) const {
+    return scales_offset / 4 + int64_t{block} * steps + step;
+  }
+
   int steps = 0;
   int rows = 0;
   int scale_row_shift = 0;

@@ -45,6 +45,11 @@ QMM_DEVICE void ClusterBarrier() {
   asm volatile("barrier.cluster.arrive.release;\n barrier.cluster.wait.acquire;" ::: "memory");
 }
 
+// The same without ordering memory, so it does not wait for this thread's stores.
+QMM_DEVICE void AwaitCluster() {
+  asm volatile("barrier.cluster.arrive.relaxed;\n barrier.cluster.wait;" ::: "memory");
+}
+
 // The same place in the shared memory of the cluster's block `rank`.
 QMM_DEVICE uint32_t InBlock(uint32_t address, int rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));

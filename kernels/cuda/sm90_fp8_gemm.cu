@@ -6,8 +6,10 @@
 // other has the tensor cores. K is never split, so every tile shape gives the same bits.
 #include <array>
 #include <numeric>
+#include <type_traits>
 #include <utility>
 
+#include "kernels/cuda/block_scales.cuh"
 #include "kernels/cuda/epilogue.cuh"
 #include "kernels/cuda/gemms.h"
 #include "kernels/cuda/layout.h"
@@ -46,7 +48,7 @@ struct Config {
   static constexpr int kBoxCols = std::gcd(kN, 64);
 
   static_assert(kN % 16 == 0 && kN <= kWidestTile);
-  static_assert(kN <= 128 || kN == 192, "a tile spans at most two blocks of weight scales");
+  static_assert(4 % kSteps == 0, "a stage lies within one round of block scales");
   static_assert(kM / kClusterN % 8 == 0 && kN / kClusterM % 8 == 0, "shares keep the swizzle");
 
   struct Shared {
@@ -57,6 +59,7 @@ struct Config {
     float2 columns[kWarpgroups][kN];                                  // scale and bias
     Pipeline<kStages> pipeline;
   };
+  using Scales = std::conditional_t<kBlockScaled, BlockScales<kSlabs, kN>, NoBlockScales>;
   using Cursor = typename Pipeline<kStages>::Cursor;
 };
 
@@ -122,63 +125,6 @@ QMM_DEVICE void Produce(const Params& params, typename C::Shared& shared) {
         }
       }
     }
-  }
-}
-
-// One K step's scales: of a thread's rows, and of the two weight blocks that a tile may span.
-template <typename C>
-struct StepScales {
-  QMM_DEVICE void Load(const Params& params, int first_row, int first_col, int step) {
-    const int steps = params.layout.steps;
-    const auto* of_a = static_cast<const float*>(params.call.a.block_scales) + min(step, steps - 1);
-    const auto* of_b =
-        reinterpret_cast<const float*>(static_cast<const char*>(params.call.weights) +
-                                       params.layout.scales_offset) +
-        min(step, steps - 1);
-    const int last_row = static_cast<int>(params.call.shape.m) - 1;
-    const int last_block = static_cast<int>(params.call.shape.n - 1) / 128;
-    QMM_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      QMM_UNROLL
-      for (int slab = 0; slab < C::kSlabs; ++slab) {
-        a[slab][i] = of_a[int64_t{min(first_row + 64 * slab + 8 * i, last_row)} * steps];
-      }
-      b[i] = i == 1 && 128 % C::kN == 0
-                 ? b[0]
-                 : of_b[int64_t{min(first_col / 128 + i, last_block)} * steps];
-    }
-  }
-
-  float a[C::kSlabs][2];
-  float b[2];
-};
-
-// Whether a product of two scales has lost digits or overflowed.
-QMM_DEVICE bool IsOutOfRange(float product) {
-  return ToBits(product) - ToBits(0x1p-126f) >= kF32InfinityBits - ToBits(0x1p-126f);
-}
-
-// sum += partial * a * b, where the tile's columns from `second_block` on take b[1]. The scales are
-// multiplied first, unless that product is out of range.
-template <int kCount>
-QMM_DEVICE void AddScaled(float (&sum)[kCount], float (&partial)[kCount], const float (&a)[2],
-                          const float (&b)[2], int second_block) {
-  constexpr int kGroup = std::gcd(2 * kCount, 128) / 2;  // sums that cannot span two blocks
-  QMM_UNROLL
-  for (int first = 0; first < kCount; first += kGroup) {
-    const float of_b = 2 * first < second_block ? b[0] : b[1];
-    float scale[2] = {a[0] * of_b, a[1] * of_b};
-    if (IsOutOfRange(scale[0]) || IsOutOfRange(scale[1])) [[unlikely]] {
-      QMM_UNROLL
-      for (int i = first; i < first + kGroup; ++i) {
-        partial[i] *= IsOutOfRange(scale[i / 2 % 2]) ? a[i / 2 % 2] : 1.0f;
-      }
-      QMM_UNROLL
-      for (float& product : scale) product = IsOutOfRange(product) ? of_b : product;
-    }
-    QMM_UNROLL
-    for (int i = first; i < first + kGroup; ++i)
-      sum[i] = fmaf(partial[i], scale[i / 2 % 2], sum[i]);
   }
 }
 
@@ -264,27 +210,17 @@ QMM_DEVICE void Consume(const Params& params, typename C::Shared& shared, int wa
     NamedBarrier(1 + warpgroup, kWarpgroupThreads);  // the last tile's columns have been read
     FetchColumns(params.call, corner.col, shared.columns[warpgroup]);
     float row_scales[C::kSlabs][2];
-    StepScales<C> next_scales[C::kSteps];
     QMM_UNROLL
     for (int i = 0; i < 2 * C::kSlabs; ++i) {
       row_scales[i / 2][i % 2] =
           C::kBlockScaled ? 1.0f : RowScale(params.call, row + i / 2 * 64 + i % 2 * 8);
     }
-    if constexpr (C::kBlockScaled) {
-      QMM_UNROLL
-      for (int i = 0; i < C::kSteps; ++i) next_scales[i].Load(params, row, corner.col, i);
-    }
+    typename C::Scales scales(params.call, params.layout, row, corner.col);
+    typename C::Scales::Products next_products[C::kSlabs][C::kSteps];
+    scales.Get(0, next_products);
 
     float sums[C::kSlabs][C::kN / 2] = {};
     for (int step = 0; step < steps; step += C::kSteps, at.Advance()) {
-      StepScales<C> scales[C::kSteps];
-      if constexpr (C::kBlockScaled) {
-        QMM_UNROLL
-        for (int i = 0; i < C::kSteps; ++i) {
-          scales[i] = next_scales[i];
-          next_scales[i].Load(params, row, corner.col, step + C::kSteps + i);
-        }
-      }
       shared.pipeline.AwaitFull(at);
       QMM_UNROLL
       for (int slab = 0; slab < C::kSlabs; ++slab) {
@@ -297,7 +233,12 @@ QMM_DEVICE void Consume(const Params& params, typename C::Shared& shared, int wa
           const Operand b(shared.b[at.stage][i % C::kSteps]);
           MultiplyFp8(partials[i % C::kSteps], a.Slice(slice), b.Slice(slice), slice > 0);
         }
-        AwaitProducts();
+        CommitProducts();
+        typename C::Scales::Products products[C::kSteps];
+        QMM_UNROLL
+        for (int i = 0; i < C::kSteps; ++i) products[i] = next_products[slab][i];
+        if (slab == C::kSlabs - 1) scales.Get(step + C::kSteps, next_products);
+        AwaitProducts<0>();
         Pin(partials);
         if (slab == C::kSlabs - 1 && lane < C::kCluster) {
           Barrier& empty = shared.pipeline.empty[at.stage];
@@ -306,13 +247,7 @@ QMM_DEVICE void Consume(const Params& params, typename C::Shared& shared, int wa
         QMM_UNROLL
         for (int i = 0; i < C::kSteps; ++i) {
           if (i > 0 && step + i >= steps) break;  // the rest of the last stage is stale
-          if constexpr (C::kBlockScaled) {
-            AddScaled(sums[slab], partials[i], scales[i].a[slab], scales[i].b,
-                      128 - corner.col % 128);
-          } else {
-            QMM_UNROLL
-            for (int j = 0; j < C::kN / 2; ++j) sums[slab][j] += partials[i][j];
-          }
+          scales.Add(step + i, slab, products[i], partials[i], sums[slab]);
         }
         Pin(sums[slab]);  // or the compiler puts these sums off, and keeps two slabs' partials
       }
@@ -345,7 +280,7 @@ void Fp8GemmKernel(QMM_PARAMS(Params) params) {
     if constexpr (C::kWarpgroups == 2) ClaimRegistersTo<232>();
     Consume<C>(params, shared, warp);
     // The cluster's other blocks signal into this one's shared memory until they are done.
-    if constexpr (C::kCluster > 1) ClusterBarrier();
+    if constexpr (C::kCluster > 1) AwaitCluster();
   }
 }
 

@@ -34,10 +34,9 @@ struct Config {
   static constexpr MixedTile kTile = kMixedTiles[kTileIndex];
   static constexpr Format kFormat = kWeightsFormat;
   static constexpr bool kBlockScaled = kFormat == Format::kFp8_128x128;
-  static constexpr int kM = kTile.m;
-  // Float32 block scales need partial sums, which leave no registers for a second slab.
-  static constexpr int kN = kBlockScaled ? 128 : kTile.n;
-  static constexpr int kSlabs = kN / 128;  // of 64 rows of weights, in each warpgroup
+  static constexpr int kM = std::min(kTile.m, MostMixedRows(kFormat));
+  static constexpr int kN = kMixedTileN;
+  static constexpr bool kMaySplit = kM <= kDecodeRows;
   static constexpr int kBlocks = kTile.blocks_per_multiprocessor;
   // Registers move between whole warpgroups, so where that is needed the producer is one.
   static constexpr bool kMovesRegisters = kBlocks == 1;
@@ -45,9 +44,8 @@ struct Config {
   static constexpr int kCodeBytes = kN * StepCodeBytes(kFormat);
   static constexpr int kScaleBytes = kN * StepScaleBytes(kFormat);
   static constexpr int kActivationBytes = kM * kStepK * 2;
-  static constexpr int kStages =
-      std::min(kTile.stages,
-               (kMaxSharedBytes / kBlocks - 1024) / (kActivationBytes + kCodeBytes + kScaleBytes));
+  static constexpr int kStages = std::min(
+      8, (kMaxSharedBytes / kBlocks - 1024) / (kActivationBytes + kCodeBytes + kScaleBytes));
 
   struct Stages {
     uint16_t a[kStages][2][kM][kStepK / 2];
@@ -123,61 +121,86 @@ template <typename C>
 QMM_DEVICE void Multiply(const Params& params, typename C::Shared& shared, const Work& work,
                          int warp) {
   const int lane = LaneIndex();
-  const auto* block_scales =
-      reinterpret_cast<const float*>(static_cast<const char*>(params.call.weights) +
-                                     params.layout.scales_offset) +
-      int64_t{work.col / 128} * params.layout.steps;
-  float sums[C::kSlabs][C::kM / 2] = {};
+  float sums[C::kM / 2] = {};
+  uint32_t fragments[2][4]
+                    [4];  // for each half of a step: one is widened while the other multiplies
   typename C::Cursor at;
-  for (int step = work.first_step; step < work.end_step; ++step, at.Advance()) {
-    const float block_scale = C::kBlockScaled ? block_scales[step] : 1.0f;
+  int last_stage = 0;
+  int step = work.first_step;
+  Pin(sums);
+  // Were there a way around the loop, the assembler would serialize the products.
+  do {
+    float block_scale = 1.0f;
+    if constexpr (C::kBlockScaled) {
+      block_scale = static_cast<const float*>(
+          params.call.weights)[params.layout.FloatScaleIndex(work.col / 128, step)];
+    }
     shared.pipeline.AwaitFull(at);
+    const StepWeights<C::kFormat> weights(shared.stages.codes[at.stage],
+                                          shared.stages.scales[at.stage],
+                                          params.layout.scale_row_shift, warp * 16);
+    float partial[C::kM / 2];
     QMM_UNROLL
-    for (int slab = 0; slab < C::kSlabs; ++slab) {
-      uint32_t fragments[kFragmentsPerStep][4];
-      WidenStep<C::kFormat>(shared.stages.codes[at.stage], shared.stages.scales[at.stage],
-                            params.layout.scale_row_shift, slab * 128 + warp * 16, fragments);
-      float partial[C::kM / 2];
-      auto& target = C::kBlockScaled ? partial : sums[slab];
-      Pin(fragments);
+    for (int half = 0; half < 2; ++half) {
+      QMM_UNROLL
+      for (int i = 0; i < 4; ++i) weights.Widen(4 * half + i, fragments[half][i]);
+      Pin(fragments[half]);
       BeginProducts();
       QMM_UNROLL
-      for (int i = 0; i < kFragmentsPerStep; ++i) {
-        MultiplyBF16(target, fragments[i], Operand(shared.stages.a[at.stage][i / 4]).Slice(i % 4),
-                     !C::kBlockScaled || i > 0);
+      for (int i = 0; i < 4; ++i) {
+        MultiplyBF16(C::kBlockScaled ? partial : sums, fragments[half][i],
+                     Operand(shared.stages.a[at.stage][half]).Slice(i),
+                     !C::kBlockScaled || half > 0 || i > 0);
       }
-      AwaitProducts();
-      Pin(target);
-      if constexpr (C::kBlockScaled) {
-        QMM_UNROLL
-        for (int i = 0; i < C::kM / 2; ++i) {
-          sums[slab][i] = fmaf(partial[i], block_scale, sums[slab][i]);
-        }
+      CommitProducts();
+      AwaitProducts<1>();
+      if (half == 0 && step > work.first_step && lane == 0) {
+        shared.pipeline.empty[last_stage].Arrive();
       }
     }
-    if (lane == 0) shared.pipeline.empty[at.stage].Arrive();
-  }
+    if constexpr (C::kBlockScaled) {
+      AwaitProducts<0>();
+      Pin(partial);
+      QMM_UNROLL
+      for (int i = 0; i < C::kM / 2; ++i) sums[i] = fmaf(partial[i], block_scale, sums[i]);
+    }
+    last_stage = at.stage;
+    at.Advance();
+  } while (++step < work.end_step);
+  AwaitProducts<0>();
+  Pin(sums);
 
   NamedBarrier(1, kConsumers);  // the stages have been read
   QMM_UNROLL
-  for (int slab = 0; slab < C::kSlabs; ++slab) {
-    QMM_UNROLL
-    for (int i = 0; i < C::kM / 2; ++i) {
-      shared.sums[i / 4 * 8 + lane % 4 * 2 + i % 2]
-                 [slab * 128 + warp * 16 + i / 2 % 2 * 8 + lane / 4] = sums[slab][i];
-    }
+  for (int i = 0; i < C::kM / 2; ++i) {
+    shared.sums[i / 4 * 8 + lane % 4 * 2 + i % 2][warp * 16 + i / 2 % 2 * 8 + lane / 4] = sums[i];
   }
+}
+
+// Four sums, added over the cluster's blocks in rank order.
+QMM_DEVICE float4 AddSplits(const float* local, int splits) {
+  float4 parts[kMostSplits];
+  QMM_UNROLL
+  for (int rank = 0; rank < kMostSplits; ++rank) {
+    parts[rank] = rank < splits ? LoadFromBlock(local, rank) : float4{};
+  }
+  float4 sum = {};
+  QMM_UNROLL
+  for (const float4& part : parts) {
+    sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+  }
+  return sum;
 }
 
 template <typename C>
 QMM_DEVICE void Consume(const Params& params, typename C::Shared& shared, const Work& work,
                         int warp) {
-  // In the epilogue a thread has four columns, whose scales and bias it asks for now.
-  constexpr int kThreadsPerRow = C::kN / 4;
-  constexpr int kRowsAtOnce = kConsumers / kThreadsPerRow;
+  // In the epilogue a warp has every eighth row, and a lane four columns. Their scales and bias are
+  // asked for now.
   const gpu::GemmCall& call = params.call;
-  const int tile_col = threadIdx.x % kThreadsPerRow * 4;
+  const int tile_col = 4 * LaneIndex();
   gpu::device::AwaitEarlierKernels();
+  const float lane_row_scale = RowScale(call, work.row + LaneIndex() * kWarps + warp);
   float column_scales[4];
   float bias[4];
   QMM_UNROLL
@@ -189,37 +212,26 @@ QMM_DEVICE void Consume(const Params& params, typename C::Shared& shared, const 
   }
 
   Multiply<C>(params, shared, work, warp);
-  params.splits > 1 ? ClusterBarrier() : NamedBarrier(1, kConsumers);
+  const int splits = C::kMaySplit ? params.splits : 1;
+  splits > 1 ? ClusterBarrier() : NamedBarrier(1, kConsumers);
 
   const int rows = min(C::kM, static_cast<int>(call.shape.m) - work.row);
-  for (int tile_row = work.rank * kRowsAtOnce + threadIdx.x / kThreadsPerRow; tile_row < rows;
-       tile_row += params.splits * kRowsAtOnce) {
-    const int row = work.row + tile_row;
-    const float row_scale = RowScale(call, row);
+#pragma unroll C::kMaySplit ? 1 : 4
+  for (int turn = work.rank; turn * kWarps + warp < rows; turn += splits) {
+    const int tile_row = turn * kWarps + warp;
+    const float row_scale = __shfl_sync(~0u, lane_row_scale, turn);
     const float* local = &shared.sums[tile_row][tile_col];
-    float4 sum = *reinterpret_cast<const float4*>(local);
-    if (params.splits > 1) {
-      float4 parts[kMostSplits];
-      QMM_UNROLL
-      for (int rank = 0; rank < kMostSplits; ++rank) {
-        parts[rank] = rank < params.splits ? LoadFromBlock(local, rank) : float4{};
-      }
-      sum = {};
-      QMM_UNROLL
-      for (const float4& part : parts) {
-        sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
-      }
-    }
+    const float4 sum =
+        splits > 1 ? AddSplits(local, splits) : *reinterpret_cast<const float4*>(local);
     float y[4] = {sum.x, sum.y, sum.z, sum.w};
     QMM_UNROLL
     for (int i = 0; i < 4; ++i) {
       if (IsNvFp4(C::kFormat)) y[i] *= kNvFp4SumFactor;
       y[i] = Finish(y[i], row_scale, column_scales[i], bias[i]);
     }
-    StorePair(call, row, work.col + tile_col, y[0], y[1]);
-    StorePair(call, row, work.col + tile_col + 2, y[2], y[3]);
+    StoreQuad(call, work.row + tile_row, work.col + tile_col, y);
   }
-  if (params.splits > 1) ClusterBarrier();  // the others have read this block's sums
+  if (splits > 1) AwaitCluster();  // until the others have read this block's sums
 }
 
 template <typename C>

@@ -1,24 +1,68 @@
 #include "kernels/cuda/tiles.h"
 
 #include <algorithm>
+#include <limits>
 
 namespace qmm::cuda {
+namespace {
 
-int ChooseFp8Tile(const gpu::GemmShape& shape, int) {
-  if (shape.m <= 16) return shape.n <= 4224 ? 0 : shape.n < 10000 ? 1 : 2;
-  if (shape.m <= 64) return shape.n <= 4224 ? 4 : shape.n < 10000 ? 5 : 7;
-  if (shape.m <= 256) return shape.n <= 4224 ? 8 : shape.n < 10000 ? 10 : 13;
-  return shape.n == 6144 ? 12 : 14;
+// Up to this many rows, reading the weights is the whole cost.
+constexpr int kMemoryBoundRows = 64;
+
+// The narrowest tile that gives no multiprocessor two, so that as many as possible share the
+// reading.
+int ChooseMemoryBoundTile(const gpu::GemmShape& shape, int multiprocessors) {
+  const int tile_m = shape.m <= 16 ? 16 : kMemoryBoundRows;
+  int chosen = 0;
+  for (size_t i = 0; i < kFp8Tiles.size(); ++i) {
+    if (kFp8Tiles[i].m != tile_m) continue;
+    chosen = static_cast<int>(i);
+    if (CeilDiv(shape.n, kFp8Tiles[i].n) <= multiprocessors) break;
+  }
+  return chosen;
 }
 
-int ChooseMixedTile(const gpu::GemmShape& shape, bool decode, int) {
-  if (shape.m <= 16) return 0;
-  if (shape.m <= 64 || decode) return 2;
-  return shape.m <= 256 || shape.pair.weights == Format::kFp8_128x128 ? 3 : 4;
+}  // namespace
+
+int ChooseFp8Tile(const gpu::GemmShape& shape, int multiprocessors) {
+  if (shape.m <= kMemoryBoundRows) return ChooseMemoryBoundTile(shape, multiprocessors);
+  int chosen = 0;
+  int64_t least = std::numeric_limits<int64_t>::max();
+  for (size_t i = 0; i < kFp8Tiles.size(); ++i) {
+    const Fp8Tile& tile = kFp8Tiles[i];
+    const int64_t clusters =
+        CeilDiv(shape.m, tile.m * tile.cluster_m) * CeilDiv(shape.n, tile.n * tile.cluster_n);
+    const int64_t waves = CeilDiv(clusters * tile.cluster_m * tile.cluster_n, multiprocessors);
+    const int64_t cost = waves * tile.step_cost[shape.pair.weights == Format::kFp8_128x128];
+    if (tile.m >= kMemoryBoundRows && cost < least) {
+      chosen = static_cast<int>(i);
+      least = cost;
+    }
+  }
+  return chosen;
+}
+
+int ChooseMixedTile(const gpu::GemmShape& shape, bool decode, int multiprocessors) {
+  if (shape.m <= kMixedTiles[0].m) return 0;
+  if (decode) return 1;
+  // The tallest tile that fills most of the device: it widens each weight the fewest times.
+  for (int i = kMixedTiles.size() - 1; i > 1; --i) {
+    const int rows = kMixedTiles[i].m;
+    const int64_t tiles = CeilDiv(shape.m, rows) * CeilDiv(shape.n, kMixedTileN);
+    if (rows <= MostMixedRows(shape.pair.weights) && shape.m > rows / 2 &&
+        2 * tiles > multiprocessors) {
+      return i;
+    }
+  }
+  return 1;
 }
 
 int DecodeSplits(int64_t n, int64_t k) {
-  return std::clamp<int64_t>(std::min(264 / CeilDiv(n, 128), k / 512), 1, 8);
+  // Clusters leave gaps, so 132 multiprocessors hold about this many blocks at once, not 264.
+  constexpr int64_t kResidentBlocks = 224;
+  constexpr int64_t kShortestShare = 512;
+  const int64_t splits = std::min(kResidentBlocks / CeilDiv(n, kMixedTileN), k / kShortestShare);
+  return static_cast<int>(std::clamp<int64_t>(splits, 1, kMostSplits));
 }
 
 }  // namespace qmm::cuda

@@ -10,29 +10,42 @@ namespace qmm::cuda {
 
 // For FP8 by FP8. Every tile sums in the same order.
 struct Fp8Tile {
-  int m;  // 16 to 64 on one warpgroup; 128 or 256 on two
+  int m;  // up to 64 on one warpgroup; 128 or 256 on two
   int n;
   int stages;
   int steps_per_stage;  // narrow tiles multiply several K steps between waits
-  int cluster_m = 1;    // blocks that share their weights by multicast
-  int cluster_n = 1;    // blocks that share their activations
+  int cluster_m;        // blocks that share their weights by multicast
+  int cluster_n;        // blocks that share their activations
+  // What one K step takes on an H200, in nanoseconds: with row scales, and with block scales.
+  int step_cost[2];
 };
 
-inline constexpr std::array kFp8Tiles = {
-#include "kernels/cuda/fp8_tiles.inc"
-};
+inline constexpr std::array<Fp8Tile, 12> kFp8Tiles = {{
+    {16, 32, 4, 4, 1, 1, {130, 155}},
+    {16, 48, 3, 4, 1, 1, {135, 170}},
+    {16, 112, 6, 1, 1, 1, {255, 300}},
+    {64, 32, 4, 4, 1, 1, {130, 160}},
+    {64, 48, 3, 4, 1, 2, {170, 200}},
+    {64, 112, 4, 1, 1, 2, {265, 295}},
+    {128, 64, 4, 2, 1, 2, {255, 300}},
+    {128, 96, 7, 1, 2, 1, {295, 365}},
+    {128, 128, 6, 1, 2, 1, {335, 395}},
+    {128, 192, 4, 1, 2, 1, {450, 555}},
+    {256, 112, 4, 1, 1, 2, {555, 745}},
+    {256, 128, 4, 1, 1, 2, {620, 690}},
+}};
 
 // For BF16 by anything. Every tile sums in the same order, given the number of splits.
 struct MixedTile {
   int m;
-  int n;  // 128 or 256
-  int stages;
   int blocks_per_multiprocessor;
 };
 
-inline constexpr std::array kMixedTiles = {
-#include "kernels/cuda/mixed_tiles.inc"
-};
+inline constexpr int kMixedTileN = 128;
+inline constexpr std::array<MixedTile, 4> kMixedTiles = {{{16, 2}, {64, 2}, {128, 1}, {256, 1}}};
+
+// Float32 block scales need partial sums, which leave registers for no more rows than this.
+constexpr int MostMixedRows(Format weights) { return weights == Format::kFp8_128x128 ? 128 : 256; }
 
 // Requests of up to this many rows split K in the mixed kernel.
 inline constexpr int kDecodeRows = 64;

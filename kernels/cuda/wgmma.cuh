@@ -45,8 +45,11 @@ QMM_DEVICE void Pin(T (&registers)[kRows][kCols]) {
 }
 
 QMM_DEVICE void BeginProducts() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+QMM_DEVICE void CommitProducts() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+// Until all but the last kPending commits are done.
+template <int kPending>
 QMM_DEVICE void AwaitProducts() {
-  asm volatile("wgmma.commit_group.sync.aligned;\n wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
 // Inline PTX has to name every register. QMM_D<n> is the text for n of them, QMM_F<n> the operands.
@@ -63,6 +66,10 @@ QMM_DEVICE void AwaitProducts() {
 #define QMM_D80 QMM_D72 ",%72,%73,%74,%75,%76,%77,%78,%79"
 #define QMM_D88 QMM_D80 ",%80,%81,%82,%83,%84,%85,%86,%87"
 #define QMM_D96 QMM_D88 ",%88,%89,%90,%91,%92,%93,%94,%95"
+#define QMM_D104 QMM_D96 ",%96,%97,%98,%99,%100,%101,%102,%103"
+#define QMM_D112 QMM_D104 ",%104,%105,%106,%107,%108,%109,%110,%111"
+#define QMM_D120 QMM_D112 ",%112,%113,%114,%115,%116,%117,%118,%119"
+#define QMM_D128 QMM_D120 ",%120,%121,%122,%123,%124,%125,%126,%127"
 #define QMM_EIGHT(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3]), \
                      "+f"(d[(i) + 4]), "+f"(d[(i) + 5]), "+f"(d[(i) + 6]), "+f"(d[(i) + 7])
 #define QMM_F8 QMM_EIGHT(0)
@@ -77,6 +84,10 @@ QMM_DEVICE void AwaitProducts() {
 #define QMM_F80 QMM_F72, QMM_EIGHT(72)
 #define QMM_F88 QMM_F80, QMM_EIGHT(80)
 #define QMM_F96 QMM_F88, QMM_EIGHT(88)
+#define QMM_F104 QMM_F96, QMM_EIGHT(96)
+#define QMM_F112 QMM_F104, QMM_EIGHT(104)
+#define QMM_F120 QMM_F112, QMM_EIGHT(112)
+#define QMM_F128 QMM_F120, QMM_EIGHT(120)
 
 // E4M3, 32 deep, both operands in shared memory. Overwrites `d` unless `accumulate`.
 #define QMM_MULTIPLY_FP8(n, count, operands, flag)                                             \
@@ -86,7 +97,6 @@ QMM_DEVICE void AwaitProducts() {
                  "{" QMM_D##count "}, " operands ", p, 1, 1; }"                                \
                  : QMM_F##count : "l"(a), "l"(b), "r"(int{accumulate}));                       \
   }
-QMM_MULTIPLY_FP8(16, 8, "%8, %9", "%10")
 QMM_MULTIPLY_FP8(32, 16, "%16, %17", "%18")
 QMM_MULTIPLY_FP8(48, 24, "%24, %25", "%26")
 QMM_MULTIPLY_FP8(64, 32, "%32, %33", "%34")
@@ -109,6 +119,7 @@ QMM_MULTIPLY_FP8(192, 96, "%96, %97", "%98")
 QMM_MULTIPLY_BF16(16, 8, "{%8,%9,%10,%11}, %12", "%13")
 QMM_MULTIPLY_BF16(64, 32, "{%32,%33,%34,%35}, %36", "%37")
 QMM_MULTIPLY_BF16(128, 64, "{%64,%65,%66,%67}, %68", "%69")
+QMM_MULTIPLY_BF16(256, 128, "{%128,%129,%130,%131}, %132", "%133")
 // clang-format on
 
 }  // namespace qmm::cuda

@@ -12,8 +12,6 @@
 
 namespace qmm::cuda {
 
-inline constexpr int kFragmentsPerStep = kStepK / 16;
-
 QMM_DEVICE __nv_bfloat162 AsPair(uint32_t bits) { return reinterpret_cast<__nv_bfloat162&>(bits); }
 
 QMM_DEVICE uint32_t Times(uint32_t pair, __nv_bfloat162 factor) {
@@ -34,51 +32,57 @@ QMM_DEVICE __nv_bfloat162 WidenScale(uint2 scales, int block) {
   return block & 1 ? __high2bfloat162(AsPair(bits)) : __low2bfloat162(AsPair(bits));
 }
 
-// One warp's 16 rows of one K step. `row` is the first of them within the tile whose codes and
-// scales are given. Sums of NVFP4 weights come out short by kNvFp4SumFactor.
+// One warp's 16 rows of one K step. Sums of NVFP4 weights come out short by kNvFp4SumFactor.
 template <Format kFormat>
-QMM_DEVICE void WidenStep(const uint8_t* codes, const uint8_t* scales, int scale_row_shift, int row,
-                          uint32_t (&fragments)[kFragmentsPerStep][4]) {
-  const int lane = LaneIndex();
-  uint2 row_scales[2] = {};
-  QMM_UNROLL
-  for (int i = 0; i < 2; ++i) {
-    const int own_row = row + lane / 4 + 8 * i;
-    if constexpr (IsMx(kFormat)) {
-      row_scales[i].x = reinterpret_cast<const uint32_t*>(scales)[own_row];
-    } else if constexpr (IsNvFp4(kFormat)) {
-      row_scales[i] = reinterpret_cast<const uint2*>(scales)[own_row >> scale_row_shift];
+class StepWeights {
+ public:
+  // `row` is the warp's first within the tile whose codes and scales are given.
+  QMM_DEVICE StepWeights(const uint8_t* codes, const uint8_t* scales, int scale_row_shift, int row)
+      : codes_(codes + row * StepCodeBytes(kFormat)) {
+    QMM_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const int own_row = row + LaneIndex() / 4 + 8 * i;
+      if constexpr (IsMx(kFormat)) {
+        scales_[i].x = reinterpret_cast<const uint32_t*>(scales)[own_row];
+      } else if constexpr (IsNvFp4(kFormat)) {
+        scales_[i] = reinterpret_cast<const uint2*>(scales)[own_row >> scale_row_shift];
+      }
+      if constexpr (IsFp4(kFormat)) {
+        words_[i] = reinterpret_cast<const uint4*>(codes_)[32 * i + LaneIndex()];
+      }
     }
   }
 
-  codes += row * StepCodeBytes(kFormat);
-  uint4 words[2];
-  if constexpr (IsFp4(kFormat)) {
-    words[0] = reinterpret_cast<const uint4*>(codes)[lane];
-    words[1] = reinterpret_cast<const uint4*>(codes)[32 + lane];
-  }
-  QMM_UNROLL
-  for (int fragment = 0; fragment < kFragmentsPerStep; ++fragment) {
+  // Columns 16 * index onwards.
+  QMM_DEVICE void Widen(int index, uint32_t (&fragment)[4]) const {
     QMM_UNROLL
     for (int i = 0; i < 4; ++i) {
-      uint32_t pair;
-      if constexpr (IsFp4(kFormat)) {
-        pair = UnpackFp4Pair(reinterpret_cast<const uint32_t*>(words)[fragment], i);
-        if (IsMx(kFormat)) pair = Times(pair, PairOfPow2(126));
-      } else {
-        const uint8_t* chunk = codes + (lane / 4 + i % 2 * 8) * kStepK + (fragment ^ lane / 4) * 16;
-        const uint32_t two = reinterpret_cast<const uint16_t*>(chunk)[i / 2 * 4 + lane % 4];
-        // Extends each byte's sign over its half.
-        asm("prmt.b32 %0, %1, 0, 0x9180;" : "=r"(pair) : "r"(two));
-        pair = Times(pair << 4 & 0x87F087F0, PairOfPow2(120));
-      }
+      fragment[i] = IsFp4(kFormat) ? Fp4Pair(index, i) : Fp8Pair(index, i);
       if constexpr (!HasFloatScales(kFormat)) {
-        const int block = fragment * 16 / BlockCols(kFormat);
-        pair = Times(pair, WidenScale<kFormat>(row_scales[i % 2], block));
+        const int block = index * 16 / BlockCols(kFormat);
+        fragment[i] = Times(fragment[i], WidenScale<kFormat>(scales_[i % 2], block));
       }
-      fragments[fragment][i] = pair;
     }
   }
-}
+
+ private:
+  QMM_DEVICE uint32_t Fp4Pair(int index, int i) const {
+    const uint32_t pair = UnpackFp4Pair(reinterpret_cast<const uint32_t*>(words_)[index], i);
+    return IsMx(kFormat) ? Times(pair, PairOfPow2(126)) : pair;
+  }
+
+  QMM_DEVICE uint32_t Fp8Pair(int index, int i) const {
+    const int lane = LaneIndex();
+    const uint8_t* chunk = codes_ + (lane / 4 + i % 2 * 8) * kStepK + (index ^ lane / 4) * 16;
+    const uint32_t two = reinterpret_cast<const uint16_t*>(chunk)[i / 2 * 4 + lane % 4];
+    uint32_t pair;
+    asm("prmt.b32 %0, %1, 0, 0x9180;" : "=r"(pair) : "r"(two));  // extends each byte's sign
+    return Times(pair << 4 & 0x87F087F0, PairOfPow2(120));
+  }
+
+  const uint8_t* codes_;
+  uint4 words_[2];
+  uint2 scales_[2] = {};
+};
 
 }  // namespace qmm::cuda

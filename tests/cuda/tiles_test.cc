@@ -1,0 +1,73 @@
+#include "kernels/cuda/tiles.h"
+
+#include <gtest/gtest.h>
+
+#include <set>
+#include <utility>
+
+namespace qmm::cuda {
+namespace {
+
+constexpr int kH100 = 132;
+constexpr FormatPair kRows = {Format::kFp8Row, Format::kFp8Row};
+constexpr FormatPair kBlocks = {Format::kFp8_1x128, Format::kFp8_128x128};
+constexpr FormatPair kNvFp4 = {Format::kDense, Format::kNvFp4};
+
+std::pair<int, int> Fp8Shape(FormatPair pair, int64_t m, int64_t n) {
+  const Fp8Tile& tile = kFp8Tiles.at(ChooseFp8Tile({pair, m, n, 4096}, kH100));
+  return {tile.m, tile.n};
+}
+
+int MixedRows(FormatPair pair, int64_t m, int64_t n, bool decode) {
+  return kMixedTiles.at(ChooseMixedTile({pair, m, n, 4096}, decode, kH100)).m;
+}
+
+TEST(Fp8Tiles, FewRowsSpreadTheWeightsOverTheDevice) {
+  EXPECT_EQ(Fp8Shape(kRows, 1, 4096), std::pair(16, 32));
+  EXPECT_EQ(Fp8Shape(kRows, 16, 6144), std::pair(16, 48));
+  EXPECT_EQ(Fp8Shape(kRows, 17, 6144), std::pair(64, 48));
+  EXPECT_EQ(Fp8Shape(kRows, 64, 128256), std::pair(64, 112));
+}
+
+TEST(Fp8Tiles, ManyRowsFillWholeWaves) {
+  EXPECT_EQ(Fp8Shape(kRows, 256, 6144), std::pair(128, 96));
+  EXPECT_EQ(Fp8Shape(kRows, 1024, 6144), std::pair(128, 192));
+  EXPECT_EQ(Fp8Shape(kRows, 1024, 4096), std::pair(256, 128));
+  EXPECT_EQ(Fp8Shape(kBlocks, 4096, 28672), std::pair(256, 128));
+}
+
+TEST(Fp8Tiles, EveryTileServesSomeShape) {
+  std::set<int> chosen;
+  for (int64_t m = 1; m <= 8192; m *= 2) {
+    for (int64_t n = 1024; n <= 32768; n += 1024)
+      chosen.insert(ChooseFp8Tile({kRows, m, n, 128}, kH100));
+  }
+  EXPECT_EQ(chosen.size(), kFp8Tiles.size());
+}
+
+TEST(MixedTiles, OnlyTilesThatCanSplitServeDecode) {
+  for (const int64_t m : {1, 16, 17, 64, 65, 5000}) {
+    EXPECT_LE(MixedRows(kNvFp4, m, 28672, true), kDecodeRows) << m;
+  }
+}
+
+TEST(MixedTiles, GrowWithTheWork) {
+  EXPECT_EQ(MixedRows(kNvFp4, 128, 4096, false), 64);
+  EXPECT_EQ(MixedRows(kNvFp4, 256, 6144, false), 128);
+  EXPECT_EQ(MixedRows(kNvFp4, 4096, 4096, false), 256);
+  EXPECT_EQ(MixedRows({Format::kDense, Format::kFp8_128x128}, 4096, 4096, false), 128);
+}
+
+TEST(DecodeSplits, GiveEveryBlockAStep) {
+  for (const int64_t n : {1, 4096, 128256}) {
+    for (int64_t k = 1; k < 20000; k += 127) {
+      ASSERT_GE(DecodeSplits(n, k), 1);
+      ASSERT_LE(DecodeSplits(n, k), std::min<int64_t>(kMostSplits, CeilDiv(k, gpu::kStepK)));
+    }
+  }
+  EXPECT_EQ(DecodeSplits(4096, 14336), 7);
+  EXPECT_EQ(DecodeSplits(28672, 4096), 1);
+}
+
+}  // namespace
+}  // namespace qmm::cuda
