@@ -31,12 +31,12 @@ class Operand {
 template <int kCount>
 QMM_DEVICE void Pin(float (&registers)[kCount]) {
   QMM_UNROLL
-  for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
 template <int kCount>
 QMM_DEVICE void Pin(uint32_t (&registers)[kCount]) {
   QMM_UNROLL
-  for (uint32_t& value : registers) asm volatile("" : "+r"(value)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(registers[i])::"memory");
 }
 template <typename T, int kRows, int kCols>
 QMM_DEVICE void Pin(T (&registers)[kRows][kCols]) {
