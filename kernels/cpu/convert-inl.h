@@ -110,7 +110,7 @@ void EncodeAs(const float* x, int count, Multipliers multipliers, const uint32_t
   constexpr bool kFp4 = Type::kSignShift == E2M1::kSignShift;
   constexpr float kLargest = kFp4 ? kE2M1Max : kE4M3Max;
   for (int i = 0; i < count; i += 4 * kLanes) {
-    for (int line = 0; line < 8 * kLanes; line += 64) __builtin_prefetch(upcoming + 2 * i + line);
+    Prefetch<8 * kLanes>(upcoming + 2 * i);
     Ints lanes[4];
     for (int v = 0; v < 4; ++v) {
       const int at = i + v * kLanes;

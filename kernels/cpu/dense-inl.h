@@ -49,7 +49,9 @@ uint32_t WidenAs(const uint8_t* from, int count, float* to) {
   constexpr int kSize = SizeOf(kType);
   Ints largest = hn::Zero(kI32);
   int i = 0;
-  for (; i + kLanes <= count; i += kLanes) {
+  const int whole = count - count % kLanes;
+  HWY_UNROLL(4)
+  for (; i < whole; i += kLanes) {
     const Floats x = LoadElements<kType>(from + i * kSize);
     largest = RaiseMagnitudes(largest, x);
     hn::Store(x, kF32, to + i);

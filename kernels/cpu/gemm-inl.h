@@ -38,9 +38,6 @@ struct PackedSource {
   static constexpr int kWords = Decoder::kWords;
   static constexpr int kBlock = kLayout.block();
   static constexpr float kGain = Decoder::kGain * (kEncoding == Encoding::kNvFp4 ? kE4M3Gain : 1);
-  static constexpr bool kFollowedByRows = false;
-  // Whole chunks, so that codes fetch codes and scales fetch scales.
-  static constexpr int kReadAhead = RoundUp(4096, kLayout.bytes());
 
   static void Pack(const uint8_t (*columns)[kChunk], int depth, uint8_t* codes) {
     const int steps = depth / (kWords * Arithmetic::kOperandsPerWord);
@@ -54,16 +51,22 @@ struct PackedSource {
     }
   }
 
+  // Strictly in order, scales and codes alike: any jump throws the hardware's own prefetcher off.
+  template <int kRows>
+  HWY_INLINE void FetchAhead(int64_t step, const Tile& /*tile*/) const {
+    constexpr int kReadAhead = 2048;
+    constexpr int kStepBytes = kLayout.bytes() * kWords * Arithmetic::kOperandsPerWord / kChunk;
+    Prefetch<kStepBytes>(chunk + kReadAhead + step * kStepBytes);
+  }
+
   HWY_INLINE Floats Word(int64_t step, int v, int i) const {
     const uint8_t* codes =
         chunk + kLayout.scale_bytes() + (step * kStripVectors + v) * kVectorBytes;
-    if (i == 0 && v * kVectorBytes % 64 == 0) __builtin_prefetch(codes + kReadAhead);
     return Decoder::Word(hn::Load(kU8, codes), i);
   }
 
   HWY_INLINE Floats Scale(int64_t block, int v) const {
     const uint8_t* scales = chunk + block * kLayout.block_scale_bytes();
-    if (v == 0) __builtin_prefetch(scales + kReadAhead);
     if constexpr (kLayout.shared_scales()) {
       float scale;
       std::memcpy(&scale, scales + v * kLanes / kSharedCols * sizeof scale, sizeof scale);
@@ -79,11 +82,17 @@ struct PackedSource {
   const uint8_t* chunk;
 };
 
-template <int kBlockDepth>
+template <class Arithmetic, int kBlockDepth>
 struct PanelSource {
   static constexpr int kWords = 4;
-  static constexpr bool kFollowedByRows = true;  // the next tile's, which are worth fetching
   static constexpr int kBlock = kBlockDepth;
+
+  // The panel is in cache already. The next tile's rows are not, and they follow this tile's.
+  template <int kRows>
+  HWY_INLINE void FetchAhead(int64_t step, const Tile& tile) const {
+    const float* next = tile.words + kRows * kChunk / Arithmetic::kOperandsPerWord;
+    Prefetch<kRows * kWords * sizeof(float)>(next + step * kRows * kWords);
+  }
 
   HWY_INLINE Floats Word(int64_t step, int v, int i) const {
     return hn::Load(kF32, panel.words + (step * kWords + i) * kStripCols + v * kLanes);
@@ -110,11 +119,7 @@ HWY_INLINE void Multiply(const Source weights, const Tile tile) {
     do {
       const float* a = tile.words + step * Source::kWords;
       // The next tile's rows follow this one's, and one tile's steps cover them.
-      if constexpr (Source::kFollowedByRows) {
-        constexpr int kShare = kRows * Source::kWords;
-        const float* upcoming = tile.words + kRows * kRowWords + step * kShare;
-        for (int word = 0; word < kShare; word += 16) __builtin_prefetch(upcoming + word);
-      }
+      weights.template FetchAhead<kRows>(step, tile);
       HWY_UNROLL(8)
       for (int i = 0; i < Source::kWords; ++i) {
         HWY_UNROLL(4)
@@ -150,7 +155,7 @@ void MultiplyPacked(const uint8_t* chunk, const Tile& tile) {
 
 template <class Arithmetic, int kBlock, int kRows>
 void MultiplyPanel(const Panel& panel, const Tile& tile) {
-  Multiply<Arithmetic, kRows>(PanelSource<kBlock>{panel}, tile);
+  Multiply<Arithmetic, kRows>(PanelSource<Arithmetic, kBlock>{panel}, tile);
 }
 
 template <class Arithmetic, Encoding kEncoding>
@@ -158,6 +163,7 @@ void DecodePanel(const uint8_t* chunk, int depth, Panel& panel) {
   using Source = PackedSource<Arithmetic, kEncoding>;
   const Source weights = {chunk};
   for (int64_t step = 0; step * Source::kWords * Arithmetic::kOperandsPerWord < depth; ++step) {
+    weights.template FetchAhead<0>(step, {});
     for (int v = 0; v < kStripVectors; ++v) {
       Floats b[Source::kWords];
       for (int i = 0; i < Source::kWords; ++i) b[i] = weights.Word(step, v, i);

@@ -13,8 +13,6 @@ namespace {
 // K = 65536 a product passes through at most 128 + 8 + 64 additions, which keeps to 2^-16.
 constexpr int kChunksPerCarry = 8;
 
-constexpr int kCacheLine = 64;
-
 }  // namespace
 
 struct Multiplier::Workspace {
@@ -72,31 +70,31 @@ void Multiplier::SumChunk(const Part& part, int64_t chunk, Workspace& workspace)
   const EncodingKernels& kernels = part.weights.kernels();
   const uint8_t* packed = part.weights.chunk(part.strip, chunk);
   const int depth = part.weights.depth(chunk);
-  const auto tile_at = [&](int row) {
-    return Tile{.words = activations_.words(chunk, part.first_row + row),
-                .a_scales = activations_.block_scales(chunk, part.first_row + row),
-                .depth = depth,
-                .sums = workspace.sums + row * shape.strip_cols};
-  };
-  if (MultipliesPacked(part.rows, shape)) {
-    return kernels.multiply_packed[part.rows - 1](packed, tile_at(0));
-  }
+  const bool use_panel = !MultipliesPacked(part.rows, shape);
+  if (use_panel) kernels.decode(packed, depth, workspace.panel);
 
-  kernels.decode(packed, depth, workspace.panel);
-  // Tiles of nearly equal height, since a very short one waits on its own sums. Each fetches its
-  // share of the next chunk, so that memory works while the multipliers do.
-  const int tiles = CeilDiv(part.rows, shape.tile_rows);
+  // Tiles are of nearly equal height, since a very short one waits on its own sums.
+  const int tiles = CeilDiv(part.rows, use_panel ? shape.tile_rows : shape.packed_rows);
   const int short_rows = part.rows / tiles;
   const int tall_tiles = part.rows % tiles;
   const uint8_t* upcoming = part.weights.chunk(part.strip, chunk + 1);
-  const int lines = CeilDiv(upcoming - packed, kCacheLine * tiles);
-  for (int tile = 0, row = 0; tile < tiles; ++tile) {
+  const int lines = use_panel ? CeilDiv(upcoming - packed, kCacheLine * tiles) : 0;
+  for (int index = 0, row = 0; index < tiles; ++index) {
+    const int rows = short_rows + (index < tall_tiles);
+    const Tile tile = {.words = activations_.words(chunk, part.first_row + row),
+                       .a_scales = activations_.block_scales(chunk, part.first_row + row),
+                       .depth = depth,
+                       .sums = workspace.sums + row * shape.strip_cols};
+    row += rows;
+    if (!use_panel) {
+      kernels.multiply_packed[rows - 1](packed, tile);
+      continue;
+    }
+    // Each fetches its share of the next chunk, so that memory works while the multipliers do.
     for (int line = 0; line < lines; ++line, upcoming += kCacheLine) {
       __builtin_prefetch(upcoming, 0, 2);
     }
-    const int rows = short_rows + (tile < tall_tiles);
-    kernels.multiply_panel[rows - 1](workspace.panel, tile_at(row));
-    row += rows;
+    kernels.multiply_panel[rows - 1](workspace.panel, tile);
   }
 }
 

@@ -12,6 +12,8 @@
 
 namespace qmm::cpu {
 
+inline constexpr int kCacheLine = 64;
+
 // The most elements that a conversion takes at once.
 inline constexpr int kPiece = 1024;
 

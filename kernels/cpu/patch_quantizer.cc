@@ -135,6 +135,10 @@ void PatchQuantizer::ComputeScales(int blocks, bool any_non_finite) {
 void PatchQuantizer::Store(int64_t row, int64_t col, bool any_non_finite) {
   const int length = PieceLength(input_, col);
   const Multipliers multipliers = MultipliersOf(format_, multipliers_);
+  uint8_t* to = ValueAddress(output_, row, col);
+  const int64_t bytes =
+      output_.dense() ? length * SizeOf(output_.dtype) : CodeRowBytes(format_, length);
+  for (int64_t i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(to + i, /*rw=*/1);
 
   uint32_t words[kPiece + 4];
   const uint32_t* random = nullptr;
@@ -147,12 +151,11 @@ void PatchQuantizer::Store(int64_t row, int64_t col, bool any_non_finite) {
   kernels_.encode(format_, x_, length, multipliers, random, next_patch, codes_);
   if (any_non_finite) MarkNonFinite(length);
 
-  uint8_t* to = ValueAddress(output_, row, col);
   if (output_.dense()) {
     kernels_.decode(format_, codes_, length, multipliers, x_);
     kernels_.narrow(x_.data(), length, output_.dtype, /*saturate=*/true, to);
   } else {
-    std::memcpy(to, codes_.data(), CodeRowBytes(format_, length));
+    std::memcpy(to, codes_.data(), bytes);
   }
 }
 

@@ -2,6 +2,7 @@
 // Like every -inl.h file here, it is compiled once per target, hence the toggling guard.
 #include <cstdint>
 
+#include "kernels/cpu/kernels.h"
 #include "kernels/formats/codec.h"
 
 #if defined(QMM_CPU_SIMD_INL_H) == defined(HWY_TARGET_TOGGLE)
@@ -49,6 +50,13 @@ template <class D>
 HWY_INLINE void StoreBytes(hn::Vec<D> v, D /*d*/, uint8_t* to) {
   const hn::Repartition<uint8_t, D> bytes;
   hn::StoreU(hn::BitCast(bytes, v), bytes, to);
+}
+
+// The address need not be valid.
+template <int kBytes>
+HWY_INLINE void Prefetch(const void* from) {
+  for (int i = 0; i < kBytes; i += kCacheLine)
+    __builtin_prefetch(static_cast<const char*>(from) + i);
 }
 
 template <class V>

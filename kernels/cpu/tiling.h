@@ -26,9 +26,9 @@ struct Tiling {
 
 Tiling ChooseTiling(int64_t m, int64_t n, int64_t k, const KernelShape& shape, int threads);
 
-// Whether a task of `rows` rows decodes the weights in registers rather than into a panel.
+// Whether a task decodes the weights in registers, once for each tile, rather than into a panel.
 constexpr bool MultipliesPacked(int rows, const KernelShape& shape) {
-  return rows <= shape.packed_rows;
+  return rows <= 2 * shape.packed_rows;
 }
 
 }  // namespace qmm::cpu

@@ -1,3 +1,9 @@
+qmm_test(cpu_test
+  SOURCES backend_test.cc gemm_test.cc host_test.cc thread_pool_test.cc tiling_test.cc
+  DEPS qmm_cpu qmm_conformance_checks)
+# So that backend_test.cc can count the back end's allocations, and fail them.
+target_link_options(cpu_test PRIVATE LINKER:--wrap=posix_memalign,--wrap=_Znwm)
+
 # The whole suite on each SIMD target, skipped where the processor lacks it. The thread counts
 # differ so that the tilings do too, whatever the machine.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

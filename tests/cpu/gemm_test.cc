@@ -1,0 +1,168 @@
+// What only this back end promises or risks: the same bits across its tilings, and float32's
+// accuracy on any data.
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "gtest/gtest.h"
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/tiling.h"
+#include "kernels/reference/gemm.h"
+#include "tests/conformance/data.h"
+#include "tests/cpu/product.h"
+
+namespace qmm::cpu {
+namespace {
+
+using conformance::AnyCodes;
+using conformance::Constant;
+using conformance::RandomOperand;
+using conformance::ScaleCount;
+using conformance::SetCodeValue;
+using conformance::SetScale;
+
+// Between them, every encoding of weights and every kind of activations.
+constexpr FormatPair kPairs[] = {
+    {Format::kFp8_1x128, Format::kFp8_128x128}, {Format::kDense, Format::kFp8Row},
+    {Format::kMxFp8, Format::kMxFp8},           {Format::kMxFp4, Format::kMxFp4},
+    {Format::kDense, Format::kNvFp4},           {Format::kNvFp4, Format::kNvFp4_16x16}};
+
+bool StartsWith(const HostMatrix& whole, const HostMatrix& part) {
+  return std::equal(part.values.begin(), part.values.end(), whole.values.begin());
+}
+
+class CpuGemm : public testing::TestWithParam<size_t> {
+ protected:
+  void ExpectWithinBounds(const HostMatrix& a, const HostMatrix& b) const {
+    const HostMatrix output = Product(kernels_.name, 2, b).Of(a, a.rows);
+    const std::vector<reference::Product> exact = reference::Gemm(a.view(), b.view());
+    for (int64_t i = 0; i < std::ssize(exact); ++i) {
+      ASSERT_NEAR(reference::GetElement(output.view(), i / b.rows, i % b.rows), exact[i].value,
+                  exact[i].magnitude * reference::kCpuBounds.element)
+          << Name(a.format) << " by " << Name(b.format) << ", element " << i;
+    }
+  }
+
+  const Kernels& kernels_ = SupportedKernels()[GetParam()];
+  conformance::Random random_{1, "cpu"};
+};
+
+TEST_P(CpuGemm, BitsAreTheSameAcrossEveryRowBoundaryAndThreadCount) {
+  // Every tile height, packed and from a panel; rows shared among threads; rows too many for a
+  // task.
+  std::vector<int64_t> heights = {47, 48, 49, 71, 72, 73, kMaxTaskRows, kMaxTaskRows + 1};
+  for (int m = 1; m <= 3 * kMaxTileRows + 1; ++m) heights.push_back(m);
+  for (const FormatPair pair : kPairs) {
+    // Past one carry and one strip, and ragged.
+    const HostMatrix a = RandomOperand(random_, pair.activations, kMaxTaskRows + 2, 1190);
+    const HostMatrix b = RandomOperand(random_, pair.weights, 70, a.cols);
+    const HostMatrix expected = Product(kernels_.name, 1, b).Of(a, a.rows);
+    for (const int threads : {1, 2, 7}) {
+      const Product product(kernels_.name, threads, b);
+      for (const int64_t m : heights) {
+        ASSERT_TRUE(StartsWith(expected, product.Of(a, m)))
+            << Name(pair.weights) << ", M = " << m << ", " << threads << " threads";
+      }
+    }
+  }
+}
+
+TEST_P(CpuGemm, BitsAreTheSameWhetherOrNotATaskTakesSeveralStrips) {
+  const KernelShape& shape = kernels_.gemm.shape;
+  const HostMatrix a = RandomOperand(random_, Format::kDense, 96, 200);
+  const HostMatrix b = RandomOperand(random_, Format::kMxFp4, 1500, a.cols);
+  ASSERT_EQ(ChooseTiling(a.rows, b.rows, a.cols, shape, 3).strips, 1);
+  ASSERT_GT(ChooseTiling(1, b.rows, a.cols, shape, 3).strips, 1);
+  const Product product(kernels_.name, 3, b);
+  const HostMatrix expected = product.Of(a, a.rows);
+  for (int64_t m = 1; m < a.rows; ++m) ASSERT_TRUE(StartsWith(expected, product.Of(a, m))) << m;
+}
+
+TEST_P(CpuGemm, ARowHasTheSameBitsInAnyWave) {
+  constexpr int64_t kK = 32768;
+  HostMatrix a = RandomOperand(random_, Format::kDense, 3, kK);
+  const Product product(kernels_.name, 2, RandomOperand(random_, Format::kNvFp4, 5, kK));
+  HostMatrix expected = product.Of(a, a.rows);
+  for (HostMatrix* matrix : {&a, &expected}) {
+    for (const HostMatrix three = *matrix; matrix->rows <= RowsPerWave(kK); matrix->rows += 3) {
+      matrix->values.insert(matrix->values.end(), three.values.begin(), three.values.end());
+    }
+  }
+  EXPECT_TRUE(StartsWith(expected, product.Of(a, a.rows)));
+}
+
+// A running sum would drop every term, every block's sum or every chunk's after the first.
+TEST_P(CpuGemm, ManySmallTermsAfterALargeOne) {
+  for (const Format format : {Format::kFp8Row, Format::kMxFp4, Format::kNvFp4}) {
+    const HostMatrix b = Constant(format, 1, 65536, 1.0f);
+    ExpectWithinBounds(conformance::Tabulate(DType::kBF16, 12, b.cols,
+                                             [](int64_t row, int64_t col) {
+                                               return col == 0 ? std::ldexp(1.0f, 24 + row) : 1.0f;
+                                             }),
+                       b);
+  }
+}
+
+// Each product is moderate, though neither operand is.
+TEST_P(CpuGemm, BlockScalesAtOppositeEndsOfTheirRange) {
+  for (const FormatPair pair :
+       {FormatPair{Format::kMxFp8, Format::kMxFp8}, FormatPair{Format::kMxFp8, Format::kMxFp4},
+        FormatPair{Format::kMxFp4, Format::kMxFp4},
+        FormatPair{Format::kFp8_1x128, Format::kFp8_128x128}}) {
+    for (const int exponent : {127, 120, 97, 96, 87, 80}) {
+      HostMatrix a = AnyCodes(random_, pair.activations, 10, 512);
+      HostMatrix b = AnyCodes(random_, pair.weights, 70, a.cols);
+      for (int64_t i = 0; i < ScaleCount(a); ++i) {
+        SetScale(a, i, std::ldexp(1.0f, i % 2 == 0 ? exponent : -exponent));
+      }
+      for (int64_t i = 0; i < ScaleCount(b); ++i) {
+        SetScale(b, i, std::ldexp(1.0f, i % 2 == 0 ? -exponent : exponent));
+      }
+      SCOPED_TRACE(exponent);
+      ExpectWithinBounds(a, b);
+    }
+  }
+}
+
+TEST_P(CpuGemm, DenseActivationsAtTheEndsOfTheirRange) {
+  for (const Format format : {Format::kFp8Row, Format::kFp8_128x128, Format::kMxFp4}) {
+    for (const int exponent : {-130, -120, -97, -94, 93, 97, 125}) {
+      HostMatrix b = AnyCodes(random_, format, 17, 300);
+      for (int64_t i = 0; i < ScaleCount(b); ++i) {
+        SetScale(b, i, std::ldexp(1.0f, exponent < 0 ? 100 : -100));
+      }
+      const HostMatrix a = conformance::Tabulate(DType::kBF16, 3, b.cols, [&](int64_t, int64_t) {
+        return std::ldexp(static_cast<float>(random_.Between(-7, 7)), exponent);
+      });
+      SCOPED_TRACE(exponent);
+      ExpectWithinBounds(a, b);
+    }
+  }
+}
+
+TEST_P(CpuGemm, AZeroBlockUnderTheLargestScalesAddsNothing) {
+  HostMatrix a = Constant(Format::kMxFp8, 1, 64, 1.0f);
+  HostMatrix b = a;
+  for (int col = 0; col < 32; ++col) SetCodeValue(a, 0, col, 0.0f);
+  SetScale(a, 0, 0x1p127f);
+  SetScale(b, 0, 0x1p127f);
+  ExpectWithinBounds(a, b);
+}
+
+TEST_P(CpuGemm, ARowOnTheSlowPathLeavesTheOthersAlone) {
+  HostMatrix a = RandomOperand(random_, Format::kDense, 12, 300);
+  const HostMatrix b = RandomOperand(random_, Format::kNvFp4, 70, a.cols);
+  const Product product(kernels_.name, 2, b);
+  const HostMatrix others = product.Of(a, a.rows - 1);
+  SetCodeValue(a, a.rows - 1, 5, 0x1p-120f);
+  EXPECT_TRUE(StartsWith(product.Of(a, a.rows), others));
+  ExpectWithinBounds(a, b);
+}
+
+INSTANTIATE_TEST_SUITE_P(Simd, CpuGemm, testing::Range(size_t{0}, SupportedKernels().size()),
+                         [](const auto& test) {
+                           return std::string(SupportedKernels()[test.param].name);
+                         });
+
+}  // namespace
+}  // namespace qmm::cpu

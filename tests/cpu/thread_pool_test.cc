@@ -1,0 +1,83 @@
+#include "kernels/cpu/thread_pool.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <fstream>
+#include <latch>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "gtest/gtest.h"
+
+namespace qmm::cpu {
+namespace {
+
+// Ends only if every thread takes part. Returns their thread ids.
+std::vector<pid_t> Gather(ThreadPool& pool) {
+  std::vector<pid_t> ids(pool.threads());
+  std::latch everyone(pool.threads());
+  pool.ParallelFor(pool.threads(), [&](int64_t /*index*/, int thread) {
+    ids[thread] = gettid();
+    everyone.arrive_and_wait();
+  });
+  return ids;
+}
+
+bool IsAsleep(pid_t id) {
+  std::string stat;
+  std::getline(std::ifstream("/proc/self/task/" + std::to_string(id) + "/stat"), stat);
+  return stat.find(") S ") != std::string::npos;
+}
+
+TEST(ThreadPool, VisitsEachIndexOnce) {
+  for (const int threads : {1, 2, 5}) {
+    ThreadPool pool(threads);
+    EXPECT_EQ(pool.threads(), threads);
+    for (int count = 0; count < 500; ++count) {
+      std::vector<int> visits(count);
+      pool.ParallelFor(count, [&](int64_t index, int /*thread*/) { ++visits[index]; });
+      ASSERT_EQ(std::ranges::count(visits, 1), count);
+    }
+  }
+}
+
+TEST(ThreadPool, EachThreadHasItsOwnNumberAndTheCallerHasZero) {
+  ThreadPool pool(4);
+  const std::vector<pid_t> ids = Gather(pool);
+  EXPECT_EQ(ids[0], gettid());
+  for (const pid_t id : ids) EXPECT_TRUE(id != 0 && std::ranges::count(ids, id) == 1);
+}
+
+TEST(ThreadPool, IdleWorkersSleepAndWakeAgain) {
+  ThreadPool pool(3);
+  const std::vector<pid_t> ids = Gather(pool);
+  for (int round = 0; round < 20; ++round) {
+    while (!IsAsleep(ids[1]) || !IsAsleep(ids[2])) std::this_thread::yield();
+    EXPECT_EQ(Gather(pool), ids);
+  }
+}
+
+TEST(ThreadPool, CallersTakeTurns) {
+  constexpr int kCallers = 4;
+  constexpr int kLoops = 300;
+  ThreadPool pool(3);
+  std::atomic<int> right = 0;
+  std::vector<std::jthread> callers(kCallers);
+  for (std::jthread& caller : callers) {
+    caller = std::jthread([&] {
+      for (int loop = 0; loop < kLoops; ++loop) {
+        int64_t sums[3] = {};
+        pool.ParallelFor(101, [&](int64_t index, int thread) { sums[thread] += index; });
+        right += sums[0] + sums[1] + sums[2] == 5050;
+      }
+    });
+  }
+  callers.clear();
+  EXPECT_EQ(right, kCallers * kLoops);
+}
+
+}  // namespace
+}  // namespace qmm::cpu
