@@ -32,6 +32,6 @@ target_compile_definitions(qmm_build_info PRIVATE
 qmm_library(qmm_plugin_export SOURCES export.cc DEPS qmm_backend_interface qmm_build_info)
 
 qmm_library(qmm_plugin_loader
-  SOURCES library.cc loaded_backend.cc loader.cc op_checks.cc operation.cc served.cc
+  SOURCES library.cc loaded_backend.cc loader.cc op_checks.cc operation.cc served.cc utf8.cc
   DEPS qmm_backend_interface qmm_build_info ${CMAKE_DL_LIBS})
 target_compile_definitions(qmm_plugin_loader PRIVATE QMM_BACKEND_DIR="${QMM_BACKEND_DIR}")

@@ -11,6 +11,7 @@
 
 #include "absl/status/status.h"
 #include "kernels/plugin/backend.h"
+#include "kernels/plugin/utf8.h"
 #include "qmm/plugin.h"
 
 namespace qmm::abi {
@@ -123,7 +124,7 @@ absl::Status Call(Function function, Args... args) {
   const bool known = code > 0 && code <= static_cast<int>(absl::StatusCode::kUnauthenticated);
   message[sizeof message - 1] = '\0';
   return {known ? static_cast<absl::StatusCode>(code) : absl::StatusCode::kUnknown,
-          message[0] != '\0' ? message : "the plugin gave no reason"};
+          message[0] != '\0' ? ValidUtf8(message) : "the plugin gave no reason"};
 }
 
 // Answers a call from across the ABI with the status of `body`, or with what it throws.

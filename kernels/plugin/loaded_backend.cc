@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/plugin/abi.h"
 #include "kernels/plugin/status_macros.h"
+#include "kernels/plugin/utf8.h"
 
 namespace qmm {
 namespace {
@@ -155,7 +156,7 @@ absl::StatusOr<BackendInfo> ReadInfo(const QmmBackendInfo* theirs) {
   if ((given.format_count > 0 && !given.formats) || (given.pair_count > 0 && !given.pairs)) {
     return absl::FailedPreconditionError("QmmBackendInfo counts formats or pairs that are null");
   }
-  BackendInfo info = {.device = given.device ? given.device : "",
+  BackendInfo info = {.device = ValidUtf8(given.device ? given.device : ""),
                       .kind = DeviceKind{std::min<uint32_t>(given.kind, QMM_DEVICE_OTHER)},
                       .ordinal = given.ordinal,
                       .streams = std::max(given.streams, 1)};

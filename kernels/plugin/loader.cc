@@ -15,6 +15,7 @@
 #include "kernels/plugin/library.h"
 #include "kernels/plugin/loaded_backend.h"
 #include "kernels/plugin/status_macros.h"
+#include "kernels/plugin/utf8.h"
 
 namespace qmm {
 namespace {
@@ -135,7 +136,7 @@ class Registry final : public PluginRegistry {
 
     const QmmPluginInfo& info = library.info;
     const bool builtin = fs::equivalent(file, BuiltinPath(info.name), error);
-    PluginDescription plugin = {info.name, info.version, file, {}, {}, builtin};
+    PluginDescription plugin = {info.name, ValidUtf8(info.version), file, {}, {}, builtin};
     const PluginArgs args = arguments_.contains(info.name) ? arguments_[info.name] : PluginArgs();
     QMM_RETURN_IF_ERROR(CheckArguments("plugin " + plugin.name, info.argument_keys, args));
     QMM_RETURN_IF_ERROR(Claim("plugin", plugin.name, plugin));

@@ -223,6 +223,21 @@ TEST_F(OperationTest, KeepsMalformedProductsFromTheBackEnd) {
                     "struct_size"));
 }
 
+TEST_F(OperationTest, MessagesBecomeValidUtf8) {
+  const std::pair<const char*, std::string> cases[] = {
+      {"a\u00E9\u20AC\U0001F600", "a\u00E9\u20AC\U0001F600"},
+      {"cut \xE2\x82", "cut \uFFFD\uFFFD"},
+      {"latin \xE9 1", "latin \uFFFD 1"},
+      {"overlong \xC0\x80", "overlong \uFFFD\uFFFD"},
+      {"surrogate \xED\xA0\x80", "surrogate \uFFFD\uFFFD\uFFFD"}};
+  for (const auto& [given, wanted] : cases) {
+    const absl::Status status = RunScript([text = given](const QmmOpCall*, QmmError* error) {
+      return qmmFail(error, QMM_INTERNAL, "%s", text);
+    });
+    EXPECT_EQ(status.message(), "scripted: " + wanted);
+  }
+}
+
 TEST_F(OperationTest, OnlyTheBackEndCanLoseTheDevice) {
   const auto returning = [](QmmCode code) {
     return [=](const QmmOpCall*, QmmError*) { return code; };
