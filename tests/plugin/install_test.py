@@ -36,9 +36,7 @@ WEIGHTS = {
 
 def attempt(*command):
     words = [str(word) for word in command]
-    return subprocess.run(
-        words, capture_output=True, text=True, timeout=500, check=False
-    )
+    return subprocess.run(words, capture_output=True, text=True, timeout=500, check=False)
 
 
 def run(*command):
@@ -69,9 +67,7 @@ class InstalledQmm(unittest.TestCase):
         cls.prefix = (cls.folder / "staged").rename(cls.folder / "my prefix")
         cls.bin = cls.prefix / "bin"
 
-        plugins = cls.build(
-            "docs/examples/plugin", "-DCMAKE_DISABLE_FIND_PACKAGE_gRPC=ON"
-        )
+        plugins = cls.build("docs/examples/plugin", "-DCMAKE_DISABLE_FIND_PACKAGE_gRPC=ON")
         cls.consumer = cls.build("tests/plugin/consumer") / "consumer"
         paths = f"{plugins}/libexample.so:{plugins}/libswiglu.so"
         cls.enterClassContext(mock.patch.dict(os.environ, QMM_PLUGIN_PATHS=paths))
@@ -102,15 +98,11 @@ class InstalledQmm(unittest.TestCase):
         return server.address, client
 
     def test_the_example_back_end_answers(self):
-        _, client = self.serve(
-            "FP8_ROW", "--backend=example", "--plugin_arg=example.streams=2"
-        )
+        _, client = self.serve("FP8_ROW", "--backend=example", "--plugin_arg=example.streams=2")
         self.assertEqual(client.call("GetServerInfo").backend, "example")
         x = rng.standard_normal((5, WIDTH)).astype(oracle.BF16)
         codes = oracle.quantize(x, "FP8_ROW")
-        self.assertEqual(
-            client.quantize(x, "FP8_ROW").quantized.codes.data, codes.codes.tobytes()
-        )
+        self.assertEqual(client.quantize(x, "FP8_ROW").quantized.codes.data, codes.codes.tobytes())
         wanted = oracle.gemm(codes, oracle.quantize(WEIGHTS["up"], "FP8_ROW"))[0]
         self.assertLess(relative_error(client.gemm(x, "up", "FP8_ROW"), wanted), 1e-5)
         nvfp4 = {"input": wire.tensor(x), "options": wire.options("NVFP4")}
@@ -138,13 +130,9 @@ class InstalledQmm(unittest.TestCase):
 
     def test_a_load_failure_stops_the_server(self):
         missing = self.folder / "libabsent.so"
-        result = attempt(
-            self.bin / "qmm-server", "--listen=127.0.0.1:0", f"--plugins={missing}"
-        )
+        result = attempt(self.bin / "qmm-server", "--listen=127.0.0.1:0", f"--plugins={missing}")
         self.assertNotEqual(result.returncode, 0)
-        self.assertRegex(
-            result.stdout + result.stderr, "libabsent.so: .*No such file or directory"
-        )
+        self.assertRegex(result.stdout + result.stderr, "libabsent.so: .*No such file or directory")
 
     def test_the_example_conforms(self):
         report = run(self.bin / "qmm-conformance", "--backend=example")
