@@ -112,6 +112,16 @@ class PrometheusTelemetry final : public Telemetry {
         .Set(1);
   }
 
+  // Stopping the HTTP server takes seconds, so it is left to the process's exit, with nothing to
+  // read.
+  ~PrometheusTelemetry() override {
+    if (!exposer_) return;
+    exposer_->RemoveCollectable(registry_);
+    exposer_->RemoveCollectable(levels_);
+    static auto* const abandoned = new std::vector<std::unique_ptr<prometheus::Exposer>>;
+    abandoned->push_back(std::move(exposer_));
+  }
+
   absl::StatusOr<std::string> Expose(const std::string& address) override {
     const size_t colon = address.rfind(':');
     if (colon == std::string::npos || colon == 0) {

@@ -1,0 +1,179 @@
+#include "server/core/batch_queue.h"
+
+#include <gtest/gtest.h>
+
+#include <string>
+
+#include "server/core/errors.h"
+#include "tests/server/test_job.h"
+
+namespace qmm::server {
+namespace {
+
+using namespace std::chrono_literals;
+
+struct NoWeights final : Weights {
+  int64_t device_bytes() const override { return 0; }
+};
+
+const Matrix kDenseMatrix;
+constexpr TimePoint kStart = TimePoint() + 1h;
+
+class BatchQueueTest : public testing::Test {
+ protected:
+  JobPtr Gemm(char weights, int64_t rows = 1, Priority priority = Priority::kNormal,
+              Format format = Format::kFp8Row) {
+    auto& packed = weights_[weights];
+    if (!packed) packed = std::make_shared<NoWeights>();
+    JobPtr job = std::make_shared<TestJob>();
+    job->work = std::vector<Product>{{&kDenseMatrix, {.format = format}, packed}};
+    job->rows = job->bytes = rows;
+    job->cost = static_cast<double>(rows);
+    job->priority = priority;
+    return job;
+  }
+
+  // Empties the queue. Each batch is its jobs' weights, as in "aa b".
+  std::string Drain(BatchQueue& queue, TimePoint now = kStart, BatchQueue::Room room = {}) {
+    std::string order;
+    while (const std::optional<Batch> batch = queue.Pop(now, room, dropped_)) {
+      if (!order.empty()) order += ' ';
+      for (const JobPtr& job : batch->jobs) {
+        for (const auto& [name, packed] : weights_) {
+          if (packed == std::get<std::vector<Product>>(job->work)[0].weights) order += name;
+        }
+      }
+    }
+    return order;
+  }
+
+  void Push(BatchQueue& queue, const std::string& weights, Priority priority = Priority::kNormal) {
+    for (const char name : weights) queue.Push(Gemm(name, 1, priority), kStart);
+  }
+
+  std::map<char, std::shared_ptr<const Weights>> weights_;
+  std::vector<DroppedJob> dropped_;
+};
+
+TEST_F(BatchQueueTest, BatchesByWeightsAndActivationFormat) {
+  BatchQueue queue({});
+  Push(queue, "abab");
+  queue.Push(Gemm('a', 1, Priority::kNormal, Format::kDense), kStart);
+  EXPECT_EQ(queue.size(), 5);
+  EXPECT_EQ(Drain(queue), "aa bb a");
+  EXPECT_EQ(queue.size(), 0);
+}
+
+TEST_F(BatchQueueTest, RunsEachJobAloneWithBatchingOff) {
+  BatchQueue queue({.batching = false, .delay = 1s});
+  Push(queue, "aaa");
+  EXPECT_EQ(Drain(queue), "a a a");
+}
+
+TEST_F(BatchQueueTest, KeepsToItsLimitsButRunsAnOversizedJob) {
+  for (const BatchPolicy& policy : {BatchPolicy{.max_rows = 4}, BatchPolicy{.max_bytes = 4}}) {
+    BatchQueue queue(policy);
+    for (const int rows : {1, 3, 1, 9, 2, 2}) queue.Push(Gemm('a', rows), kStart);
+    EXPECT_EQ(Drain(queue), "aa a a aa");
+  }
+}
+
+TEST_F(BatchQueueTest, WeightsTakeTurns) {
+  BatchQueue queue({.max_rows = 2});
+  Push(queue, "aaaaaabc");
+  EXPECT_EQ(Drain(queue), "aa b c aa aa");
+}
+
+TEST_F(BatchQueueTest, DelaysOnlyABatchThatCouldGrow) {
+  BatchQueue queue({.max_rows = 2, .delay = 5ms});
+  Push(queue, "abb");
+  EXPECT_EQ(Drain(queue, kStart + 4ms), "bb");
+  EXPECT_EQ(queue.NextDue({}), kStart + 5ms);
+  EXPECT_EQ(Drain(queue, kStart + 5ms), "a");
+  EXPECT_EQ(queue.NextDue({}), TimePoint::max());
+}
+
+TEST_F(BatchQueueTest, HigherPrioritiesGoFirstButStarveNobody) {
+  BatchQueue queue({.batching = false});
+  Push(queue, "ll", Priority::kLow);
+  Push(queue, "nn");
+  Push(queue, std::string(12, 'h'), Priority::kHigh);
+  EXPECT_EQ(Drain(queue), "h h h h h h h h l n h h h h n l");
+}
+
+TEST_F(BatchQueueTest, SmallJobsNeitherJoinNorWaitForLargeOnes) {
+  BatchQueue queue({});
+  queue.Push(Gemm('a', 512), kStart);
+  Push(queue, "aa");
+  EXPECT_EQ(Drain(queue, kStart, {.large = false}), "aa");
+  EXPECT_EQ(queue.NextDue({.large = false}), TimePoint::max());
+  EXPECT_EQ(Drain(queue), "a");
+}
+
+TEST_F(BatchQueueTest, DropsExpiredAndCancelledJobs) {
+  for (const bool sweep : {false, true}) {
+    BatchQueue queue({});
+    const JobPtr expired = Gemm('a');
+    const JobPtr cancelled = Gemm('b');
+    expired->deadline = kStart;
+    cancelled->cancelled = std::make_shared<std::atomic<bool>>(true);
+    for (const JobPtr& job : {expired, Gemm('a'), cancelled}) queue.Push(job, kStart);
+    dropped_.clear();
+    if (sweep) queue.Sweep(kStart, dropped_);
+    EXPECT_EQ(queue.size(), sweep ? 1 : 3);
+    EXPECT_EQ(Drain(queue), "a");
+    ASSERT_EQ(dropped_.size(), 2);
+    for (const auto& [job, why] : dropped_) {
+      EXPECT_TRUE(job == expired ? absl::IsDeadlineExceeded(why) : absl::IsCancelled(why)) << why;
+    }
+  }
+}
+
+TEST_F(BatchQueueTest, ShedsWhenFull) {
+  BatchQueue queue({.max_queued_jobs = 2});
+  Push(queue, "a");
+  EXPECT_TRUE(queue.Admit(*Gemm('b'), kStart).ok());
+  Push(queue, "a");
+  EXPECT_EQ(GetOverload(queue.Admit(*Gemm('b'), kStart)).value().reason, ShedReason::kCalls);
+}
+
+TEST_F(BatchQueueTest, ShedsOnlyWhatWouldWaitBehindTheBacklog) {
+  BatchQueue queue({.max_rows = 1, .max_wait = 1s});
+  Push(queue, std::string(21, 'a'));
+  queue.Observe(*queue.Pop(kStart, {}, dropped_), 100ms);
+  const Overload overload = GetOverload(queue.Admit(*Gemm('a'), kStart)).value();
+  EXPECT_EQ(overload.reason, ShedReason::kDelay);
+  EXPECT_EQ(overload.retry_after, 1s);
+  EXPECT_TRUE(queue.Admit(*Gemm('b'), kStart).ok());
+  EXPECT_TRUE(queue.Admit(*Gemm('a', 1, Priority::kHigh), kStart).ok());
+}
+
+// In simulated time, a job takes 1 ms, ten arrive in each, and each has 100 ms to finish.
+TEST_F(BatchQueueTest, KeepsItsGoodputAtTenTimesCapacity) {
+  BatchQueue queue({.max_rows = 8});
+  std::optional<Batch> running;
+  int busy_until = 0;
+  int on_time = 0;
+  int shed_early = 0;
+  constexpr int kTicks = 2000;
+  for (int tick = 0; tick < kTicks; ++tick) {
+    const TimePoint now = kStart + tick * 1ms;
+    for (int i = 0; i < 10; ++i) {
+      const JobPtr job = Gemm('a');
+      job->deadline = now + 100ms;
+      queue.Admit(*job, now).ok() ? queue.Push(job, now) : void(++shed_early);
+    }
+    if (tick < busy_until) continue;
+    if (running) {
+      queue.Observe(*running, running->rows * 1ms);
+      for (const JobPtr& job : running->jobs) on_time += now <= job->deadline;
+    }
+    running = queue.Pop(now, {}, dropped_);
+    if (running) busy_until = tick + running->rows;
+  }
+  EXPECT_GT(on_time, 0.98 * kTicks);
+  EXPECT_GT(shed_early, 0.98 * 9 * kTicks);
+}
+
+}  // namespace
+}  // namespace qmm::server

@@ -1,0 +1,136 @@
+"""Limits, shedding, cancellation, and clients that stall."""
+
+import queue
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import numpy as np
+import wire
+from harness import F32, HOLD, Client, connect, fails, ones, product, pushback, sums, wait_until
+
+
+def test_what_can_never_fit_is_refused_without_a_retry_hint(start):
+    limits = ("request", "64KiB"), ("reply", "4KiB"), ("queued", "32KiB")
+    limits += ("resident", "1KiB"), ("upload", "2KiB")
+    server = start(*(f"--max_{name}_bytes={size}" for name, size in limits)).with_ones()
+    client = server.client
+    fails("RESOURCE_EXHAUSTED", "", client.call, "ScaledGemm", **product(1, rows=1024))
+    for flag, call, *arguments in [
+        ("--max_reply_bytes", client.gemm, np.ones((257, 16), F32), "ones"),
+        ("--max_queued_bytes", client.gemm, np.ones((1, 7000), F32), ones(1, 7000)),
+        ("--max_resident_bytes", client.put, "w", ones(64, 16)),
+        ("--max_upload_bytes", client.put, "w", np.ones((32, 16), F32), "FP8_ROW"),
+    ]:
+        assert pushback(fails("RESOURCE_EXHAUSTED", flag, call, *arguments)) == -1
+    assert sums(client.call("ScaledGemm", **product(1, rows=256))) == {16}
+
+
+def test_a_full_queue_sheds_with_a_retry_hint(start):
+    server = start("--max_queued_calls=2", "--max_queued_bytes=8KiB").with_ones()
+    client = server.client
+    calls = [server.hold(), client.start(product(1, rows=64))]
+    server.wait_for("qmm_queue_depth", 1)
+    error = fails("RESOURCE_EXHAUSTED", "--max_queued_bytes", client.start(product(1, 64)).result)
+    assert pushback(error) > 0
+    calls.append(client.start(product(1)))
+    server.wait_for("qmm_queue_depth", 2)
+    stream = client.stream()
+    stream.send(1, scaled_gemm=product(1))
+    assert stream.finish()[1].error.retry_after_millis > 0
+    server.release()
+    assert [sums(call.result()) for call in calls] == [{16000}, {16}, {16}]
+    shed = [server.metrics()[f'qmm_shed_total{{reason="{why}"}}'] for why in ("bytes", "calls")]
+    assert shed == [1, 1]
+
+
+def test_cancelled_and_expired_calls_leave_the_queue_unlaunched(start):
+    server = start().with_ones()
+    held = server.hold()
+    cancelled = server.client.start(product(1))
+    server.wait_for("qmm_queue_depth", 1)
+    cancelled.cancel()
+    fails("DEADLINE_EXCEEDED", "", server.client.start(product(1), timeout=0.05).result)
+    server.wait_for("qmm_queue_depth", 0)
+    server.release()
+    held.result()
+    assert server.metrics()["qmm_batch_rows_count"] == 1
+
+
+def test_a_stream_is_not_read_beyond_its_limit(start):
+    server = start("--max_stream_calls=4").with_ones()
+    stream = server.client.stream()
+    held = server.hold()
+    for tag in range(50):
+        stream.send(tag, scaled_gemm=product(tag))
+    server.wait_for("qmm_queue_depth", 4)
+    server.release()
+    answers = stream.finish()
+    assert len(answers) == 50 and held.result()
+    assert max(answer.scaled_gemm.stats.batch_requests for answer in answers.values()) == 4
+
+
+def test_unread_replies_count_and_are_freed_when_the_client_stalls(start):
+    server = start("--backend=cpu", "--stall_timeout=1s", "--max_queued_bytes=64MiB")
+    server.client.put("wide", ones(4096, 16))
+    stalled = Client(connect(server.address, options=[("grpc.http2.bdp_probe", 0)])).stream()
+    for tag in range(100):  # 400 MiB of replies
+        stalled.send(tag, scaled_gemm=product(1, rows=256, weights="wide"))
+    wait_until(lambda: server.metrics()["qmm_queued_bytes"] > 4 << 20)
+    server.wait_for("qmm_queued_bytes", 0)
+    assert server.metrics()["qmm_staging_pool_bytes"] <= 96 << 20
+    fails("CANCELLED", "", stalled.finish)
+
+
+def test_abandoned_and_stalled_uploads_change_nothing(start):
+    server = start("--stall_timeout=2s").with_ones()
+    whole = {"name": "ones", "replace": True, "weights": wire.operand(ones(8, 16))}
+    for cancel in (True, False):
+        messages = queue.SimpleQueue()
+        messages.put(whole)
+        upload = server.client.stub("PutWeights").future(iter(messages.get, None))
+        wait_until(lambda upload=upload: server.metrics()["qmm_upload_bytes"] > 0 or upload.done())
+        if cancel:
+            upload.cancel()
+        else:
+            fails("CANCELLED", "", upload.result)
+        server.wait_for("qmm_upload_bytes", 0)
+        messages.put(None)
+    assert server.client.call("ListWeights").weights[0].shape == [4, 16]
+
+
+def test_a_call_keeps_the_weights_that_it_found(start):
+    server = start().with_ones()
+    calls = [server.hold(), server.client.start(product(1))]
+    server.wait_for("qmm_queue_depth", 1)
+    server.client.put("ones", np.full((4, 16), 2, F32), "MXFP4")
+    calls.append(server.client.start(product(1)))
+    server.wait_for("qmm_queue_depth", 2)
+    server.client.call("DeleteWeights", name="ones")
+    server.release()
+    assert [sums(call.result()) for call in calls] == [{16 * (HOLD - 1)}, {16}, {32}]
+
+
+def test_cancellation_races_completion(start):
+    server = start("--worker_spin=0").with_ones()
+    stub, requests = server.client.stub("ScaledGemm"), [product(value) for value in range(64)]
+    latencies = []
+
+    def call(index, timeout=None):
+        began = time.monotonic()
+        try:
+            assert sums(stub(requests[index % 64], timeout=timeout)) == {16 * (index % 64)}
+        except grpc.RpcError as error:
+            assert error.code().name in ("DEADLINE_EXCEEDED", "CANCELLED", "RESOURCE_EXHAUSTED")
+            return False
+        latencies.append(time.monotonic() - began)
+        return True
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(call, range(200)))
+        timeouts = statistics.median(latencies) * np.geomspace(0.05, 20, 100)
+        survived = list(pool.map(call, range(10_000), np.tile(timeouts, 100)))
+    assert any(survived)
+    server.wait_for("qmm_queued_bytes", 0)
+    assert server.metrics()["qmm_queue_depth"] == 0
