@@ -17,8 +17,12 @@ def tracked_sources() -> list[Path]:
     return [Path(name).resolve() for name in listing.split("\0") if name]
 
 
+def by_nvcc(command: str) -> bool:
+    return " -x cu " in command
+
+
 def flags_for_clang(source: Path, command: list[str]) -> list[str]:
-    if source.suffix == ".cu":
+    if by_nvcc(" ".join(command)):
         return CUDA_FLAGS + [flag for flag in command if flag.startswith(("-I", "-D"))]
     # Warnings are the compiler's business, and each compiler has its own.
     return [flag for flag in command[1:] if not flag.startswith("-W") and flag != str(source)]
@@ -41,6 +45,8 @@ def check(source: Path, entry: dict[str, str]) -> bool:
 def main() -> int:
     build, jobs, *only = sys.argv[1:]
     commands = json.loads(Path(build, "compile_commands.json").read_text())
+    # Of several commands for a file the last counts, and a host compiler's suits clang best.
+    commands.sort(key=lambda entry: not by_nvcc(entry["command"]))
     entries = {Path(entry["file"]).resolve(): entry for entry in commands}
     sources = [Path(name).resolve() for name in only] or tracked_sources()
     built = [source for source in sources if source in entries]
