@@ -19,21 +19,6 @@ using v1::StreamCallsRequest;
 static_assert(int{StreamCallsRequest::kQuantizeFieldNumber} == static_cast<int>(Method::kQuantize));
 static_assert(int{StreamCallsRequest::kRunOpFieldNumber} == static_cast<int>(Method::kRunOp));
 
-// An operation of `Owner` that keeps it alive until `kHandler` has run.
-template <typename Owner, void (Owner::*kHandler)(bool ok)>
-class Step final : EventLoop::Event {
- public:
-  void* Tag(std::shared_ptr<Owner> owner) {
-    owner_ = std::move(owner);
-    return static_cast<Event*>(this);
-  }
-
- private:
-  void Happen(bool ok) override { (std::exchange(owner_, nullptr).get()->*kHandler)(ok); }
-
-  std::shared_ptr<Owner> owner_;
-};
-
 class UnaryCall {
  public:
   static Canceller Start(EventLoop& loop, const Connection& connection, Dispatch dispatch) {
@@ -266,14 +251,11 @@ struct Lane {
   std::weak_ptr<CallStream> stream;
 };
 
-int DefaultThreads() { return std::clamp<int>(std::thread::hardware_concurrency() / 4, 1, 4); }
-
 }  // namespace
 
 struct Dispatcher::State {
   State(const ClientOptions& options, const Address& address)
-      : single_server(address.single),
-        loop(options.threads > 0 ? options.threads : DefaultThreads()) {
+      : single_server(address.single), loop(options.threads) {
     for (int i = 0; i < 2 * options.connections; ++i) lanes.emplace_back(options, address);
   }
 

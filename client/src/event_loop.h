@@ -2,9 +2,12 @@
 // sized, and older releases let them sleep through the first answer after a pause.
 #pragma once
 
+#include <algorithm>
 #include <condition_variable>
+#include <memory>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "client/src/scheduler.h"
@@ -41,7 +44,9 @@ class EventLoop {
     EventLoop& loop_;
   };
 
+  // 0 threads chooses by the machine.
   explicit EventLoop(int threads) {
+    if (threads == 0) threads = std::clamp<int>(std::thread::hardware_concurrency() / 4, 1, 4);
     for (int i = 0; i < threads; ++i) {
       threads_.emplace_back([this] {
         on_client_thread = true;
@@ -65,6 +70,21 @@ class EventLoop {
   std::condition_variable unused_;
   int uses_ = 0;
   std::vector<std::thread> threads_;
+};
+
+// An operation of `Owner` that keeps it alive until `kHandler` has run.
+template <typename Owner, void (Owner::*kHandler)(bool ok)>
+class Step final : EventLoop::Event {
+ public:
+  void* Tag(std::shared_ptr<Owner> owner) {
+    owner_ = std::move(owner);
+    return static_cast<Event*>(this);
+  }
+
+ private:
+  void Happen(bool ok) override { (std::exchange(owner_, nullptr).get()->*kHandler)(ok); }
+
+  std::shared_ptr<Owner> owner_;
 };
 
 }  // namespace qmm::client

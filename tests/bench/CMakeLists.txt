@@ -14,3 +14,4 @@ target_compile_options(qmm_bench_results PRIVATE -O0)
 set_source_files_properties(json_report.cc main.cc PROPERTIES COMPILE_OPTIONS -O0)
 
 add_subdirectory(peers)
+add_subdirectory(transport)

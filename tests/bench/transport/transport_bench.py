@@ -1,0 +1,242 @@
+#!/usr/bin/env python3
+"""Times qmm's round trip on each transport, beside a no-work echo of the same bytes.
+
+Runs the programs that lie beside it. The weights are FP8 6144x4096, with BF16 in and out. A row
+alternates between its floor and qmm for a few rounds, and reports each side's median round.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import functools
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+N, K = 6144, 4096
+SMALL_MESSAGE = 200  # bytes; about what a call that names slices of a region takes
+START_TIMEOUT = 120
+RUN_TIMEOUT = 300
+
+
+class RowError(Exception):
+    """A measurement could not be taken."""
+
+
+@dataclasses.dataclass
+class Reading:
+    p50: float  # microseconds
+    throughput: float
+    batch: float = 0
+    execute: float = 0
+
+    @classmethod
+    def parse(cls, point: dict[str, Any]) -> "Reading":
+        if point["throughput"] == 0:
+            raise RowError("no call ended in time; raise --seconds")
+        batch = point.get("batch", {}).get("mean", 0)
+        execute = point.get("execute_us", {}).get("p50", 0)
+        return cls(point["latency_us"]["p50"], point["throughput"], batch, execute)
+
+    @classmethod
+    def median(cls, rounds: list["Reading"]) -> "Reading":
+        return cls(*map(statistics.median, zip(*map(dataclasses.astuple, rounds), strict=True)))
+
+
+@dataclasses.dataclass
+class Row:
+    floor: float
+    target: float
+    measured: float
+    unit: str  # "us" must stay under the target, and "/s" reach it
+    note: str = ""
+    also: bool = True  # any second condition
+
+    @property
+    def met(self) -> bool:
+        within = self.measured <= self.target if self.unit == "us" else self.measured >= self.target
+        return within and self.also
+
+
+class Bench:
+    def __init__(self, args: argparse.Namespace, stack: contextlib.ExitStack) -> None:
+        self.args = args
+        self.stack = stack
+        self.scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        self.servers: dict[bool, str] = {}
+        self.shared_flags = [f"--connections={args.connections}", f"--duration={args.seconds}s"]
+
+    def run(self, program: str, *flags: str) -> str:
+        command = [self.args.programs / program, *flags]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=RUN_TIMEOUT)
+        if done.returncode != 0:
+            raise RowError(" | ".join((done.stdout + done.stderr).strip().splitlines()[-2:]))
+        return done.stdout
+
+    def run_for_json(self, program: str, *flags: str) -> Any:
+        path = self.scratch / "result.json"
+        self.run(program, *flags, f"--json={path}")
+        return json.loads(path.read_text())
+
+    def server(self, batching: bool) -> str:
+        """Starts a server on first use, and returns its address."""
+        if batching not in self.servers:
+            address_file = self.scratch / f"address-{batching}"
+            log = self.scratch / f"log-{batching}"
+            command = [
+                self.args.programs / "qmm-server",
+                f"--backend={self.args.backend}",
+                f"--batching={batching}".lower(),
+                f"--address_file={address_file}",
+                "--listen=127.0.0.1:0",
+                "--allow_shared_memory",
+                *self.args.server_flag,
+            ]
+            with log.open("w") as output:
+                process = subprocess.Popen(command, stdout=output, stderr=output)
+            self.stack.enter_context(process)
+            self.stack.callback(process.kill)
+            deadline = time.monotonic() + START_TIMEOUT
+            while not address_file.exists():
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise RowError(f"the server did not start: {log.read_text().strip()[-300:]}")
+                time.sleep(0.02)
+            self.servers[batching] = address_file.read_text().split()[0].removeprefix("grpc=")
+        return self.servers[batching]
+
+    def qmm(self, shape: str, callers: int, transport: str, batching: bool = True) -> Reading:
+        report = self.run_for_json(
+            "qmm-loadgen",
+            f"--server={self.server(batching)}",
+            f"--shape={shape}",
+            f"--concurrency={callers}",
+            f"--transport={transport}",
+            "--warmup=300ms",
+            *self.shared_flags,
+            *self.args.loadgen_flag,
+        )
+        return Reading.parse(report["points"][0])
+
+    def echo(self, request: int, reply: int, callers: int, streamed: bool) -> Reading:
+        command = [self.args.programs / "qmm-echo", f"--bytes={reply}"]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+            assert server.stdout is not None
+            address = server.stdout.readline().decode().strip()
+            if not address:
+                raise RowError("the echo did not start")
+            flags = [f"--server={address}", f"--bytes={request}", f"--concurrency={callers}"]
+            flags += [f"--streamed={streamed}".lower(), *self.shared_flags]
+            return Reading.parse(json.loads(self.run("qmm-echo", *flags)))
+
+    def compare(self, *sides: Callable[[], Reading]) -> list[Reading]:
+        rounds = [[side() for side in sides] for _ in range(self.args.rounds)]
+        return [Reading.median(list(side)) for side in zip(*rounds, strict=True)]
+
+    def beside_echo(self, m: int, callers: int, transport: str) -> list[Reading]:
+        """The floor and qmm. Shared and device memory stand beside a small streamed echo."""
+        inline = transport in ("unary", "stream")
+        request, reply = (2 * m * K, 2 * m * N) if inline else (SMALL_MESSAGE, SMALL_MESSAGE)
+        ours, floor = self.compare(
+            lambda: self.qmm(f"{m}x{N}x{K}", callers, transport),
+            lambda: self.echo(request, reply, callers, streamed=transport != "unary"),
+        )
+        return [floor, ours]
+
+    @functools.cached_property
+    def kernel_micros(self) -> float:
+        """Quantizing 4096 rows of BF16 and multiplying them, through the plugin ABI."""
+        flags = [f"--backend={self.args.backend}", "--peers=false", "--format=fp8_row"]
+        report = self.run_for_json("qmm-bench", *flags, f"--shape=4096x{K},4096x{N}x{K}")
+        return float(sum(row["shapes"][0]["own"]["cost"] for row in report["rows"]))
+
+    def latency(self, m: int, transport: str, allowance: float) -> Row:
+        floor, ours = self.beside_echo(m, 1, transport)
+        kernels = self.kernel_micros if transport == "device" else 0
+        note = f"execute {ours.execute:.0f} us" + (f", kernels {kernels:.0f} us" if kernels else "")
+        return Row(floor.p50 + kernels, floor.p50 + kernels + allowance, ours.p50, "us", note)
+
+    def call_rate(self, transport: str) -> Row:
+        floor, ours = self.beside_echo(1, 64, transport)
+        note = f"{ours.throughput / floor.throughput:.2f}x, mean batch {ours.batch:.1f}"
+        return Row(floor.throughput, 0.75 * floor.throughput, ours.throughput, "/s", note)
+
+    def device_throughput(self) -> Row:
+        [ours] = self.compare(lambda: self.qmm(f"4096x{N}x{K}", 4, "device"))
+        peak = 1e6 / self.kernel_micros
+        return Row(peak, 0.85 * peak, ours.throughput, "/s", f"{ours.throughput / peak:.0%}")
+
+    def batching(self) -> Row:
+        off, on = self.compare(
+            lambda: self.qmm("1x4096x4096", 32, "auto", batching=False),
+            lambda: self.qmm("1x4096x4096", 32, "auto"),
+        )
+        note = f"{on.throughput / off.throughput:.2f}x, mean batch {on.batch:.1f} (needs > 2)"
+        return Row(off.throughput, 1.5 * off.throughput, on.throughput, "/s", note, on.batch > 2)
+
+    def cases(self) -> Iterator[tuple[str, Callable[[], Row]]]:
+        yield "M=1, 1 client, unary", lambda: self.latency(1, "unary", 80)
+        yield "M=1, 64 clients, unary", lambda: self.call_rate("unary")
+        yield "M=1, 64 clients, streamed", lambda: self.call_rate("stream")
+        yield "M=256, inline", lambda: self.latency(256, "unary", 500)
+        yield "M=256, shared memory", lambda: self.latency(256, "shm", 250)
+        yield "M=4096, device memory", lambda: self.latency(4096, "device", 50)
+        yield "M=4096, device memory, 4 clients", self.device_throughput
+        yield "batching on against off, 32 clients", self.batching
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backend", default="auto")
+    parser.add_argument("--seconds", type=float, default=0.5, help="measured time of a round")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rows", default="", help="run only the rows that contain this text")
+    parser.add_argument("--connections", type=int, default=2, help="of each client")
+    parser.add_argument("--server_flag", action="append", default=[], help="passed to qmm-server")
+    parser.add_argument("--loadgen_flag", action="append", default=[], help="and to qmm-loadgen")
+    parser.add_argument("--programs", type=Path, default=Path(__file__).absolute().parent)
+    parser.add_argument("--json", type=Path, help="a file that gets the rows too")
+    parser.add_argument("--strict", action="store_true", help="fail unless every target is met")
+    args = parser.parse_args()
+    if not args.seconds > 0 or args.rounds < 1:
+        parser.error("--seconds and --rounds must be positive")
+    return args
+
+
+def main() -> int:
+    args = parse_arguments()
+    results: list[dict[str, Any]] = []
+    print(f"{'case':36}{'floor':>12}{'target':>12}{'measured':>12}  verdict")
+    with contextlib.ExitStack() as stack:
+        for case, measure in Bench(args, stack).cases():
+            if args.rows not in case:
+                continue
+            if args.backend == "cpu" and "device" in case:
+                print(f"{case:72}  skipped  the cpu back end has no device memory")
+                continue
+            try:
+                row = measure()
+            except (RowError, OSError, subprocess.TimeoutExpired) as error:
+                results.append({"case": case, "verdict": "failed", "note": str(error)})
+                figures = ""
+            else:
+                verdict = "met" if row.met else "missed"
+                results.append({"case": case, "verdict": verdict, **dataclasses.asdict(row)})
+                figures = "".join(
+                    f"{value:9.0f} {row.unit}" for value in (row.floor, row.target, row.measured)
+                )
+            result = results[-1]
+            print(f"{case:36}{figures:36}  {result['verdict']:8} {result['note']}", flush=True)
+            if args.json:
+                args.json.write_text(json.dumps(results, indent=1) + "\n")
+    unacceptable = {"failed", "missed"} if args.strict else {"failed"}
+    return int(not results or any(result["verdict"] in unacceptable for result in results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
