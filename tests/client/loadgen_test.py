@@ -1,0 +1,212 @@
+"""qmm-loadgen as users run it. The arguments are the programs' folder and the mock back end."""
+
+import csv
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import unittest
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "server"))
+from server_process import ServerProcess
+
+PROGRAMS, MOCK_BACKEND, MOCK_DRIVER = map(Path, sys.argv[1:4])
+BRIEF = ["--warmup=0", "--duration=300ms", "--shape=3x24x80"]
+
+
+def serve(*flags):
+    return ServerProcess(PROGRAMS / "qmm-server", "--backend=cpu", "--allow_shared_memory", *flags)
+
+
+def serve_mock(*flags):
+    return serve(f"--plugins={MOCK_BACKEND}", "--backend=mock", *flags)
+
+
+class LoadgenTest(unittest.TestCase):
+    def setUp(self):
+        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        self.report = self.folder / "report.json"
+
+    def start(self, address, *flags, **environment):
+        command = [PROGRAMS / "qmm-loadgen", f"--server={address}", f"--json={self.report}"]
+        libraries = f"{MOCK_DRIVER.parent}:{os.environ.get('LD_LIBRARY_PATH', MOCK_DRIVER.parent)}"
+        process = subprocess.Popen(
+            [*command, *BRIEF, *flags],
+            env={**os.environ, "LD_LIBRARY_PATH": libraries, **environment},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        self.enterContext(process)
+        self.addCleanup(process.kill)
+        return process
+
+    def finish(self, process, status=0):
+        self.output = process.communicate(timeout=300)[0]
+        self.assertEqual(process.returncode, status, self.output)
+        return json.loads(self.report.read_text()) if status != 2 else None
+
+    def load(self, server, *flags, status=0, **environment):
+        return self.finish(self.start(server.address, *flags, **environment), status)
+
+    def await_metric(self, server, name, condition):
+        deadline = time.monotonic() + 120
+        while not condition(server.metrics()[name]):
+            self.assertLess(time.monotonic(), deadline, name)
+            time.sleep(0.01)
+
+    def test_a_soak_mix_is_right_and_leaves_nothing_behind(self):
+        with serve_mock() as server:
+            process = self.start(
+                server.address,
+                "--rpc=gemm,quantize",
+                "--format=all",
+                "--transport=auto,unary,stream,shm,device",
+                "--shape=1x24x80@4,131x17x263",
+                "--cancel_fraction=0.2",
+                "--churn_interval=20ms",
+                "--concurrency=8",
+                "--verify_budget=0.5",
+                "--duration=10m",
+            )
+            self.await_metric(server, "qmm_batch_rows_count", lambda batches: batches > 1500)
+            process.send_signal(signal.SIGINT)
+            [point] = self.finish(process)["points"]
+            self.assertEqual(server.metrics()["qmm_resident_weights"], 0)
+        self.assertEqual(len(point["operations"]), 5 * 2 * (15 + 8))
+        for count in ("requests", "verified", "cancelled", "churns"):
+            self.assertGreater(point[count], 0, count)
+
+    def test_a_preset_is_a_chain_of_four_calls_a_layer(self):
+        with serve() as server:
+            flags = ["--shape=", "--preset=SmolLM2-135M-decode:2", "--layers=3", "--format=MXFP4"]
+            [point] = self.load(server, *flags, "--transport=shm", "--verify_budget=1")["points"]
+        self.assertEqual(point["calls"], 12 * point["requests"])
+        self.assertEqual(point["batch"]["mean_rows"] % 2, 0)
+
+    def test_reports_agree_and_keep_the_servers_text_as_text(self):
+        table, page = self.folder / "a b.csv", self.folder / "<i>.html"
+        with serve_mock() as server:
+            report = self.load(server, "--concurrency=1..3", f"--csv={table}", f"--html={page}")
+        rows = list(csv.DictReader(table.read_text().splitlines()))
+        self.assertEqual([row["concurrency"] for row in rows], ["1", "2", "3"])
+        for row, point in zip(rows, report["points"], strict=True):
+            self.assertEqual(float(row["latency_us_p99"]), point["latency_us"]["p99"])
+        html = page.read_text()
+        self.assertIn("<svg", html)
+        self.assertIn("&lt;b&gt;a mock", html)
+        for unwanted in ("<b>a mock", "<i>.html", "<script", "http:", "nan,", "inf,"):
+            self.assertNotIn(unwanted, html)
+
+    def test_wrong_answers_fail_the_run(self):
+        with serve_mock("--plugin_arg=mock.spoil_every=1") as server:
+            for flag in ("--rpc=gemm", "--rpc=quantize", "--transport=device"):
+                report = self.load(server, flag, status=1)
+                self.assertGreater(report["points"][0]["wrong"], 0)
+                self.assertIn("WRONG", self.output)
+
+    def test_errors_are_counted_by_code_and_fail_the_run(self):
+        with serve("--max_reply_bytes=1KiB") as server:
+            [point] = self.load(server, "--shape=30x24x80", status=1)["points"]
+            self.assertEqual(point["errors_by_code"], {"RESOURCE_EXHAUSTED": point["errors"]})
+            mix = ["--shape=30x24x80,1x2x80", "--rate=200", "--tolerate=Resource_Exhausted"]
+            [point] = self.load(server, *mix, "--duration=1s")["points"]
+            self.assertGreater(point["errors"], 0)
+        self.assertFalse(self.load(server, "--max_attempts=1", status=1)["passed"])
+        self.assertIn("UNAVAILABLE", self.output)
+
+    def test_an_open_loop_counts_the_wait_to_send_and_warns(self):
+        with serve("--batch_delay=100ms") as server:
+            report = self.load(server, "--rate=1000", "--max_in_flight=1", "--duration=1s")
+        [point] = report["points"]
+        self.assertFalse(point["rate_held"])
+        self.assertIn("could not hold the rate", self.output)
+        self.assertGreater(point["latency_us"]["max"], 800e3)
+
+    def test_a_search_fails_if_no_rate_is_fast_enough(self):
+        with serve() as server:
+            flags = ["--max_p99=1us", "--rate=800", "--arrival=poisson", "--duration=50ms"]
+            report = self.load(server, *flags, status=1)
+        self.assertIsNone(report["search"]["rate"])
+        self.assertEqual([point["rate"] for point in report["points"][:3]], [800, 400, 200])
+
+    def test_a_killed_client_frees_its_regions(self):
+        with serve_mock() as server:
+            process = self.start(server.address, "--transport=shm,device", "--duration=10m")
+            self.await_metric(server, "qmm_batch_rows_count", lambda batches: batches > 100)
+            self.assertGreater(server.metrics()["qmm_region_bytes"], 0)
+            process.kill()
+            self.await_metric(server, "qmm_region_bytes", lambda size: size == 0)
+            self.load(server, "--transport=shm,device")
+
+    def test_mutual_tls_and_tokens(self):
+        certificate, key, token = (self.folder / name for name in ("crt", "key", "token"))
+        request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1"
+        names = ["-subj", "/CN=qmm.test", "-addext", "subjectAltName=DNS:qmm.test"]
+        files = ["-out", certificate, "-keyout", key]
+        subprocess.run([*request.split(), *names, *files], check=True, capture_output=True)
+        token.write_text("secret\n")
+        identity = [f"--tls_cert={certificate}", f"--tls_key={key}"]
+        trust = [f"--tls_ca={certificate}", "--tls_server_name=qmm.test", "--max_attempts=1"]
+        with serve(
+            *identity, f"--tls_client_ca={certificate}", f"--write_token_file={token}"
+        ) as server:
+            token.write_bytes(b"\xef\xbb\xbfsecret\r\n")
+            every_route = "--transport=unary,stream,shm"
+            self.load(server, *identity, *trust, f"--token_file={token}", every_route)
+            self.load(server, *identity, *trust, QMM_TOKEN="secret")
+            self.load(server, *identity, *trust, QMM_TOKEN="wrong", status=1)
+            self.assertIn("UNAUTHENTICATED", self.output)
+            self.load(server, *trust, QMM_TOKEN="secret", status=1)
+
+    def test_loopback_ignores_a_proxy(self):
+        with serve() as server, serve() as not_a_proxy:
+            self.load(server, grpc_proxy=f"http://{not_a_proxy.address}", no_proxy="")
+
+    def test_impossible_workloads_are_refused_before_they_are_made(self):
+        with serve() as server:
+            for flag, cause in [
+                ("--shape=1x1000000000x1000000000", "the weights would take"),
+                ("--shape=1000000000x1x100000", "an input would take"),
+                ("--format=nvfp4:fp8_row", "does not multiply nvfp4:fp8_row"),
+                ("--transport=device", "device"),
+            ]:
+                self.assertIn(cause, self.load(server, flag, status=1)["failure"])
+
+    def test_bad_flags_are_named(self):
+        with serve() as server:
+            for flags in [
+                "--shape=1x0x4",
+                "--shape=4x4",
+                "--shape=1x2x3@nan",
+                "--shape=1x2x99999999999",
+                "--preset=llama3-8b",
+                "--format=int8",
+                "--format=bf16",
+                "--rpc=",
+                "--transport=pigeon",
+                "--concurrency=0",
+                "--concurrency=1.5",
+                "--concurrency=8..2",
+                "--rate=-1",
+                "--rate=5 --concurrency=2",
+                "--arrival=poisson",
+                "--duration=0",
+                "--duration=inf",
+                "--cancel_fraction=1",
+                "--tolerate=ok",
+                "--tls_ca=/missing",
+                "--token_file=/dev/null",
+            ]:
+                self.load(server, *flags.split(), status=2)
+                self.assertIn(flags.split("=")[0], self.output)
+            self.load(server, f"--html={self.folder}/missing/report.html", status=2)
+            self.assertIn("cannot write", self.output)
+
+
+if __name__ == "__main__":
+    unittest.main(argv=[sys.argv[0], *sys.argv[4:]])

@@ -1,0 +1,111 @@
+// The client over three replicas that stop, die and come back empty.
+#include <array>
+#include <atomic>
+#include <csignal>
+
+#include "tests/client/testing.h"
+
+namespace qmm::test {
+namespace {
+
+class ReplicaTest : public testing::TestWithParam<Transport> {
+ protected:
+  ReplicaTest() {
+    for (int i = 0; i < 3; ++i) {
+      replicas_[i] = StartServer({"--shutdown_grace=100ms"});
+      addresses_[i] = replicas_[i]->address();
+    }
+    client_ = Connect({.address = addresses_[0] + "," + addresses_[1] + "," + addresses_[2],
+                       .transport = GetParam()});
+  }
+
+  void Revive(int i) {
+    replicas_[i] = StartServer({"--shutdown_grace=100ms", "--listen=" + addresses_[i]});
+  }
+  std::unique_ptr<Client> ConnectTo(int i) { return Connect({.address = addresses_[i]}); }
+  double Batches(int i) { return replicas_[i]->Metric("qmm_batch_rows_count"); }
+
+  std::array<std::unique_ptr<ServerProcess>, 3> replicas_;
+  std::array<std::string, 3> addresses_;
+  std::unique_ptr<Client> client_;
+};
+
+// Callers that check every element of every answer, for as long as this lives.
+class VerifiedLoad {
+ public:
+  VerifiedLoad(Client& client, float weight) {
+    for (int caller = 0; caller < 4; ++caller) {
+      callers_.emplace_back([this, &client, weight, caller](const std::stop_token& stop) {
+        for (int i = caller; !stop.stop_requested() && !testing::Test::HasFailure(); ++i) {
+          const float x = i % 200;
+          ASSERT_OK_AND_ASSIGN(const float y,
+                               UniformValue(client.ScaledGemm(Product(Filled({3, 64}, x), "w"))));
+          ASSERT_EQ(y, 64 * x * weight);
+          ++answers_;
+        }
+      });
+    }
+  }
+
+  bool Advances() {
+    const int64_t goal = answers_ + 100;
+    return Eventually([&] { return answers_ >= goal || testing::Test::HasFailure(); });
+  }
+
+ private:
+  std::atomic<int64_t> answers_ = 0;
+  std::vector<std::jthread> callers_;
+};
+
+TEST_P(ReplicaTest, NoCallFailsThroughARollingRestartAndAKill) {
+  ASSERT_OK(client_->PutWeights(FilledWeights("w", 32, 64, 2)));
+  VerifiedLoad load(*client_, 2);
+  // A stream stays with its replica until that stops, so only RPCs are sure to find a new one.
+  const auto serves = [&](int i) {
+    if (GetParam() == Transport::kStream) return load.Advances();
+    return Eventually([&] { return (Batches(i) >= 20 && load.Advances()) || HasFailure(); }) &&
+           ConnectTo(i)->ListWeights().value().size() == 1;
+  };
+  for (int i = 0; i < 3; ++i) {
+    ASSERT_TRUE(serves(i));
+    replicas_[i]->Signal(SIGTERM);
+    EXPECT_EQ(replicas_[i]->Wait(), 0);
+    ASSERT_TRUE(load.Advances());
+    Revive(i);
+    ASSERT_TRUE(serves(i));
+  }
+  replicas_[1]->Signal(SIGKILL);
+  replicas_[1]->Wait();
+  EXPECT_TRUE(load.Advances());
+}
+
+TEST_P(ReplicaTest, AReplicaThatMissedAReplacementNeverAnswersFromTheOldMatrix) {
+  ASSERT_OK(client_->PutWeights(FilledWeights("w", 32, 64, 1)));
+  replicas_[0].reset();
+  ASSERT_OK_AND_ASSIGN(const WeightsInfo latest,
+                       client_->PutWeights(FilledWeights("w", 32, 64, 3)));
+  Revive(0);  // as if preloaded from a stale volume
+  ASSERT_OK(ConnectTo(0)->PutWeights(FilledWeights("w", 32, 64, 1)));
+  replicas_[1].reset();
+  replicas_[2].reset();
+  EXPECT_TRUE(VerifiedLoad(*client_, 3).Advances());
+  EXPECT_EQ(ConnectTo(0)->ListWeights().value().at(0).digest, latest.digest);
+}
+
+TEST_P(ReplicaTest, UploadsAndDeletionsReachEveryReplica) {
+  ASSERT_OK(client_->PutWeights(FilledWeights("w", 32, 64, 1)));
+  for (int i = 0; i < 3; ++i) EXPECT_EQ(ConnectTo(i)->ListWeights().value().size(), 1);
+  ASSERT_OK(client_->DeleteWeights("w"));
+  for (int i = 0; i < 3; ++i) EXPECT_EQ(ConnectTo(i)->ListWeights().value().size(), 0);
+  EXPECT_TRUE(Fails(client_->Allocate(64, Placement::kShared).status(),
+                    absl::StatusCode::kFailedPrecondition, "one server"));
+}
+
+INSTANTIATE_TEST_SUITE_P(Transports, ReplicaTest,
+                         testing::Values(Transport::kAuto, Transport::kStream),
+                         [](const auto& transport) {
+                           return transport.param == Transport::kAuto ? "Auto" : "Stream";
+                         });
+
+}  // namespace
+}  // namespace qmm::test
