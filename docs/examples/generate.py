@@ -24,14 +24,22 @@ def perplexity(model: PreTrainedModel, tokens: torch.Tensor) -> float:
 
 def generate(model: PreTrainedModel, prompt: torch.Tensor, most: int) -> tuple[list[int], float]:
     """The greedy continuation and its tokens a second, not counting the pass over the prompt."""
-    with torch.no_grad():
-        step = model(prompt, use_cache=True)
-        tokens = [int(step.logits[0, -1].argmax())]
-        start = time.perf_counter()
-        while len(tokens) < most and tokens[-1] != model.config.eos_token_id:
-            step = model(prompt.new_tensor([tokens[-1:]]), past_key_values=step.past_key_values)
-            tokens.append(int(step.logits[0, -1].argmax()))
-    return tokens, (len(tokens) - 1) / (time.perf_counter() - start)
+    times: list[float] = []
+
+    def note_time(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        float(scores[0, 0])  # waits for a GPU
+        times.append(time.perf_counter())
+        return scores
+
+    output = model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        max_new_tokens=most,
+        do_sample=False,
+        logits_processor=[note_time],
+    )
+    rate = (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else math.nan
+    return output[0, prompt.shape[1] :].tolist(), rate
 
 
 def parse_arguments() -> argparse.Namespace:

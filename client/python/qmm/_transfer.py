@@ -87,9 +87,10 @@ class Transfer:
                 region.write(offset, raw)
                 allot(buffer.slice, region, len(raw))
         for message, field, size in self._outputs:
-            message.ClearField(field)
             if region is not None:
                 allot(getattr(message, field), region, size)
+            elif message.HasField(field):
+                message.ClearField(field)
         if region is not None:
             region.settle()
 

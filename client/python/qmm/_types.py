@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, TypedDict, TypeVar
+from typing import Any, Generic, Literal, Protocol, TypedDict, TypeVar
 
 import grpc
 
+
+class _HasDtype(Protocol):
+    @property
+    def dtype(self) -> Any: ...
+
+
 # A NumPy array or a torch tensor. Results are of the input's kind, and on its device.
-Array = TypeVar("Array")
+Array = TypeVar("Array", bound=_HasDtype)
 
 
 class Error(Exception):

@@ -1,0 +1,35 @@
+"""These tests need PyTorch, transformers and the network; scripts/test leaves them out."""
+
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+from transformers import LlamaConfig, LlamaForCausalLM
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    patterns = ["*.json", "*.safetensors", "*.txt"]
+    return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns)
+
+
+@pytest.fixture
+def llama():
+    """Small and random."""
+    torch.manual_seed(0)
+    config = LlamaConfig(
+        vocab_size=256,
+        hidden_size=256,
+        intermediate_size=384,
+        num_hidden_layers=1,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        architectures=["LlamaForCausalLM"],
+    )
+    return LlamaForCausalLM(config).eval()
+
+
+@pytest.fixture
+def tokens():
+    return torch.arange(3, 200, 7)[None]
