@@ -78,13 +78,15 @@ void Activations::Prepare(int64_t row, float gain) {
   const Matrix& a = rows_[row].segment->a;
   const int64_t index = rows_[row].index;
   bool tame = true;
+  bool finite = true;
 
   Piece<float> x;
   for (int64_t col = 0; col < a.cols; col += kPiece) {
     const int length = PieceLength(a, col);
     const int padded = RoundUp(length, kDepthStep);
     if (a.dense()) {
-      kernels_.convert.widen(a.dtype, ValueAddress(a, index, col), length, x);
+      const uint8_t* from = ValueAddress(a, index, col);
+      finite &= kernels_.convert.widen(a.dtype, from, length, x) < kF32InfinityBits;
     } else {
       DecodePiece(kernels_.convert, a, index, col, Scales::kOneByteOnly, x);
       std::fill(x.begin() + length, x.begin() + padded, 0.0f);
@@ -99,7 +101,7 @@ void Activations::Prepare(int64_t row, float gain) {
     tame &= IsTame(Abs(scale));
   }
 
-  rows_[row].tame = tame;
+  rows_[row].tame = tame || !finite;  // no care would make that row's output finite
   if (IsNvFp4(a.format)) rows_[row].scale = a.global_scale;
   if (!a.dense() && BlockCols(a.format) == kWholeAxis) rows_[row].scale = FloatScale(a, index, 0);
 }
