@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "kernels/cuda/device.cuh"
+#include "kernels/cuda/sm90.cuh"
 #include "kernels/gpu/gemm.h"
 
 namespace qmm::cuda {
@@ -37,6 +37,15 @@ struct TileOrder {
 
 // Adding it changes nothing, not even the sign of a zero.
 inline constexpr float kNoBias = -0.0f;
+
+// Starts copying values[index] to shared memory, to be awaited with AwaitFloats.
+QMM_DEVICE void FetchOr(float absent, const float* values, int index, float& to) {
+  if (values == nullptr) {
+    to = absent;
+  } else {
+    CopyFloat(&to, values + index);
+  }
+}
 
 // Rows past M take the last row's.
 QMM_DEVICE float RowScale(const gpu::GemmCall& call, int row) {

@@ -7,6 +7,7 @@
 //   f32 scales    as on the wire
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "kernels/formats/codec.h"
@@ -16,9 +17,6 @@
 namespace qmm::cuda {
 
 using gpu::kStepK;
-
-// A tile that starts within N reads on past it, into the next step or this many rows of slack.
-inline constexpr int kWidestTile = 256;
 
 constexpr int StepCodeBytes(Format format) { return IsFp4(format) ? kStepK / 2 : kStepK; }
 constexpr int StepScaleBytes(Format format) {
@@ -31,13 +29,19 @@ struct WeightsLayout {
       : steps(static_cast<int>(CeilDiv(k, kStepK))),
         rows(static_cast<int>(RoundUp(n, 32))),  // keeps each step's scales aligned to 16 bytes
         scale_row_shift(format == Format::kNvFp4_16x16 ? 4 : 0),
-        scales_offset((int64_t{steps} * rows + kWidestTile) * StepCodeBytes(format)),
+        scales_offset(RowIndex(steps, 0) * StepCodeBytes(format)),
         bytes(scales_offset +
               (format == Format::kFp8_128x128
                    ? ScaleBytes(format, n, k)
-                   : (RowIndex(steps, kWidestTile) >> scale_row_shift) * StepScaleBytes(format))) {}
+                   : (RowIndex(steps, 0) >> scale_row_shift) * StepScaleBytes(format))) {}
 
   constexpr int64_t RowIndex(int step, int row) const { return int64_t{step} * rows + row; }
+
+  // How many of `count` rows from `first` are stored. A tile copies only those; what its shared
+  // memory holds for the others reaches no output.
+  constexpr int StoredRows(int first, int count) const {
+    return std::max(0, std::min(count, rows - first));
+  }
 
   // Where one of FP8_128X128's scales is, counting floats from the start of the weights.
   constexpr int64_t FloatScaleIndex(int block, int step) const {

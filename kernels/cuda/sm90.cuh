@@ -145,43 +145,41 @@ struct Pipeline {
   Barrier empty[kStages];
 };
 
-// Copies by TMA. With `blocks`, a mask of ranks, each of those blocks gets the bytes and the
-// signal.
-QMM_DEVICE void CopyBytes(void* to, const void* from, int bytes, Barrier& done) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
-      "[%0], [%1], %2, [%3];" ::"r"(SharedAddress(to)),
-      "l"(from), "r"(bytes), "r"(done.address())
-      : "memory");
+// Copies by TMA. With kMulticast, every block in the mask `blocks` gets the bytes and the signal.
+template <bool kMulticast = false>
+QMM_DEVICE void CopyBytes(void* to, const void* from, int bytes, Barrier& done,
+                          uint16_t blocks = 0) {
+  if constexpr (kMulticast) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+        "[%0], [%1], %2, [%3], %4;" ::"r"(SharedAddress(to)),
+        "l"(from), "r"(bytes), "r"(done.address()), "h"(blocks)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
+        "[%0], [%1], %2, [%3];" ::"r"(SharedAddress(to)),
+        "l"(from), "r"(bytes), "r"(done.address())
+        : "memory");
+  }
 }
 
-QMM_DEVICE void CopyBytes(void* to, const void* from, int bytes, Barrier& done, uint16_t blocks) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
-      "[%0], [%1], %2, [%3], %4;" ::"r"(SharedAddress(to)),
-      "l"(from), "r"(bytes), "r"(done.address()), "h"(blocks)
-      : "memory");
-}
-
-QMM_DEVICE void CopyBox(void* to, const CUtensorMap& map, int row, int col, Barrier& done) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
-      "[%0], [%1, {%2, %3}], [%4];" ::"r"(SharedAddress(to)),
-      "l"(&map), "r"(col), "r"(row), "r"(done.address())
-      : "memory");
-}
-
+template <bool kMulticast = false>
 QMM_DEVICE void CopyBox(void* to, const CUtensorMap& map, int row, int col, Barrier& done,
-                        uint16_t blocks) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(SharedAddress(to)),
-      "l"(&map), "r"(col), "r"(row), "r"(done.address()), "h"(blocks)
-      : "memory");
-}
-
-QMM_DEVICE void PrefetchBytes(const void* from, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+                        uint16_t blocks = 0) {
+  if constexpr (kMulticast) {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(SharedAddress(to)),
+        "l"(&map), "r"(col), "r"(row), "r"(done.address()), "h"(blocks)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
+        "[%0], [%1, {%2, %3}], [%4];" ::"r"(SharedAddress(to)),
+        "l"(&map), "r"(col), "r"(row), "r"(done.address())
+        : "memory");
+  }
 }
 
 QMM_DEVICE void PrefetchMap(const CUtensorMap& map) {

@@ -47,7 +47,7 @@ struct Config {
   static constexpr int kThreads = kWarpgroups == 2 ? 384 : 160;
   static constexpr int kBoxCols = std::gcd(kN, 64);
 
-  static_assert(kN % 16 == 0 && kN <= kWidestTile);
+  static_assert(kN % 16 == 0);
   static_assert(4 % kSteps == 0, "a stage lies within one round of block scales");
   static_assert(kM / kClusterN % 8 == 0 && kN / kClusterM % 8 == 0, "shares keep the swizzle");
 
@@ -84,47 +84,48 @@ QMM_DEVICE void Produce(const Params& params, typename C::Shared& shared) {
   const int rank_n = blockIdx.x % C::kCluster / C::kClusterM;
   const uint16_t same_rows = ((1 << C::kCluster) - 1) / ((1 << C::kClusterM) - 1) << rank_m;
   const uint16_t same_cols = ((1 << C::kClusterM) - 1) << rank_n * C::kClusterM;
-  const int steps = params.layout.steps;
-  // A block whose tile lies past N still owes the cluster its share of the activations.
-  const auto weights = [&](Corner corner, int step) {
-    const int col = (corner.col < params.call.shape.n ? corner.col : 0) + rank_m * kShareN;
-    return static_cast<const uint8_t*>(params.call.weights) +
-           params.layout.RowIndex(step, col) * kStepK;
+  const WeightsLayout& layout = params.layout;
+
+  // Each takes the stage's steps from `step`. The first also opens the stage.
+  const auto copy_weights = [&](Corner corner, int step, typename C::Cursor at) {
+    const int count = min(C::kSteps, layout.steps - step);
+    const int stage_rows = C::kM + layout.StoredRows(corner.col, C::kN);
+    Barrier& full = shared.pipeline.BeginFill(at, count * stage_rows * kStepK);
+    const int col = corner.col + rank_m * kShareN;
+    const int bytes = layout.StoredRows(col, kShareN) * kStepK;
+    for (int i = 0; i < count && bytes > 0; ++i) {
+      const char* from =
+          static_cast<const char*>(params.call.weights) + layout.RowIndex(step + i, col) * kStepK;
+      CopyBytes<(C::kClusterM > 1)>(shared.b[at.stage][i][rank_m * kShareN], from, bytes, full,
+                                    same_cols);
+    }
+  };
+  const auto copy_activations = [&](Corner corner, int step, typename C::Cursor at) {
+    for (int i = 0; i < min(C::kSteps, layout.steps - step); ++i) {
+      CopyBox<(C::kClusterN > 1)>(shared.a[at.stage][i][rank_n * kShareM], params.a,
+                                  corner.row + rank_n * kShareM, (step + i) * kStepK,
+                                  shared.pipeline.full[at.stage], same_rows);
+    }
   };
 
   // No kernel in flight writes weights, so they can be on their way while the last one finishes.
-  const uint32_t first = blockIdx.x / C::kCluster;
   PrefetchMap(params.a);
+  const uint32_t first = blockIdx.x / C::kCluster;
   const Corner first_corner = CornerOf<C>(params, first);
-  for (int step = 0; step < min(steps, C::kStages * C::kSteps); ++step) {
-    PrefetchBytes(weights(first_corner, step), kShareN * kStepK);
+  int early_end = min(layout.steps, C::kStages * C::kSteps);
+  for (int step = 0; step < early_end; step += C::kSteps) {
+    copy_weights(first_corner, step, {step / C::kSteps});
   }
   gpu::device::AwaitEarlierKernels();
 
   typename C::Cursor at;
   for (uint32_t tile = first; tile < params.order.count(); tile += gridDim.x / C::kCluster) {
     const Corner corner = CornerOf<C>(params, tile);
-    for (int step = 0; step < steps; step += C::kSteps, at.Advance()) {
-      const int count = min(C::kSteps, steps - step);
-      Barrier& full = shared.pipeline.BeginFill(at, count * (C::kM + C::kN) * kStepK);
-      QMM_UNROLL
-      for (int i = 0; i < C::kSteps; ++i) {
-        if (i >= count) break;
-        void* a = shared.a[at.stage][i][rank_n * kShareM];
-        void* b = shared.b[at.stage][i][rank_m * kShareN];
-        const int row = corner.row + rank_n * kShareM;
-        if constexpr (C::kClusterM > 1) {
-          CopyBytes(b, weights(corner, step + i), kShareN * kStepK, full, same_cols);
-        } else {
-          CopyBytes(b, weights(corner, step + i), kShareN * kStepK, full);
-        }
-        if constexpr (C::kClusterN > 1) {
-          CopyBox(a, params.a, row, (step + i) * kStepK, full, same_rows);
-        } else {
-          CopyBox(a, params.a, row, (step + i) * kStepK, full);
-        }
-      }
+    for (int step = 0; step < layout.steps; step += C::kSteps, at.Advance()) {
+      if (step >= early_end) copy_weights(corner, step, at);
+      copy_activations(corner, step, at);
     }
+    early_end = 0;
   }
 }
 
@@ -133,16 +134,8 @@ template <int kN>
 QMM_DEVICE void FetchColumns(const gpu::GemmCall& call, int first_col, float2 (&columns)[kN]) {
   for (int i = threadIdx.x % kWarpgroupThreads; i < kN; i += kWarpgroupThreads) {
     const int col = min(first_col + i, static_cast<int>(call.shape.n) - 1);
-    if (call.column_scales == nullptr) {
-      columns[i].x = 1.0f;
-    } else {
-      CopyFloat(&columns[i].x, call.column_scales + col * call.column_scale_stride);
-    }
-    if (call.bias == nullptr) {
-      columns[i].y = kNoBias;
-    } else {
-      CopyFloat(&columns[i].y, call.bias + col);
-    }
+    FetchOr(1.0f, call.column_scales, col * call.column_scale_stride, columns[i].x);
+    FetchOr(kNoBias, call.bias, col, columns[i].y);
   }
 }
 
@@ -193,6 +186,51 @@ QMM_DEVICE void StoreRows(const Params& params, typename C::Shared& shared, int 
   }
 }
 
+// The main loop, over the K steps of one round of scales.
+template <typename C, bool kAllInRange>
+QMM_DEVICE void Multiply(typename C::Shared& shared, int warpgroup, int step, int end,
+                         const typename C::Scales& scales, typename C::Cursor& at,
+                         float (&sums)[C::kSlabs][C::kN / 2]) {
+  QMM_NO_UNROLL
+  for (; step < end; step += C::kSteps, at.Advance()) {
+    typename C::Scales::Factors products[C::kSlabs][C::kSteps];
+    QMM_UNROLL
+    for (int i = 0; i < C::kSlabs * C::kSteps; ++i) {
+      products[i / C::kSteps][i % C::kSteps] =
+          scales.ProductsOf(step + i % C::kSteps, i / C::kSteps);
+    }
+    shared.pipeline.AwaitFull(at);
+    QMM_UNROLL
+    for (int slab = 0; slab < C::kSlabs; ++slab) {
+      float partials[C::kSteps][C::kN / 2];
+      BeginProducts();
+      QMM_UNROLL
+      for (int i = 0; i < C::kSteps; ++i) {
+        const Operand a(shared.a[at.stage][i][(warpgroup * C::kSlabs + slab) * 64]);
+        const Operand b(shared.b[at.stage][i]);
+        QMM_UNROLL
+        for (int slice = 0; slice < 4; ++slice) {
+          MultiplyFp8(partials[i], a.Slice(slice), b.Slice(slice), slice > 0);
+        }
+        CommitProducts();
+      }
+      QMM_UNROLL
+      for (int i = 0; i < C::kSteps; ++i) {
+        AwaitProducts(C::kSteps - 1 - i);
+        Pin(partials[i]);
+        if (slab == C::kSlabs - 1 && i == C::kSteps - 1 && LaneIndex() < C::kCluster) {
+          Barrier& empty = shared.pipeline.empty[at.stage];
+          C::kCluster > 1 ? empty.ArriveInBlock(LaneIndex()) : empty.Arrive();
+        }
+        if (i > 0 && step + i >= end) continue;  // the rest of the last stage is stale
+        scales.template Add<kAllInRange>(step + i, slab, products[slab][i], partials[i],
+                                         sums[slab]);
+      }
+      Pin(sums[slab]);  // or the compiler puts these sums off, and keeps two slabs' partials
+    }
+  }
+}
+
 template <typename C>
 QMM_DEVICE void Consume(const Params& params, typename C::Shared& shared, int warp) {
   const int warpgroup = warp / 4;
@@ -216,40 +254,14 @@ QMM_DEVICE void Consume(const Params& params, typename C::Shared& shared, int wa
           C::kBlockScaled ? 1.0f : RowScale(params.call, row + i / 2 * 64 + i % 2 * 8);
     }
     typename C::Scales scales(params.call, params.layout, row, corner.col);
-    typename C::Scales::Products next_products[C::kSlabs][C::kSteps];
-    scales.Get(0, next_products);
 
     float sums[C::kSlabs][C::kN / 2] = {};
-    for (int step = 0; step < steps; step += C::kSteps, at.Advance()) {
-      shared.pipeline.AwaitFull(at);
-      QMM_UNROLL
-      for (int slab = 0; slab < C::kSlabs; ++slab) {
-        float partials[C::kSteps][C::kN / 2];
-        BeginProducts();
-        QMM_UNROLL
-        for (int i = 0; i < 4 * C::kSteps; ++i) {
-          const int slice = i / C::kSteps;
-          const Operand a(shared.a[at.stage][i % C::kSteps][(warpgroup * C::kSlabs + slab) * 64]);
-          const Operand b(shared.b[at.stage][i % C::kSteps]);
-          MultiplyFp8(partials[i % C::kSteps], a.Slice(slice), b.Slice(slice), slice > 0);
-        }
-        CommitProducts();
-        typename C::Scales::Products products[C::kSteps];
-        QMM_UNROLL
-        for (int i = 0; i < C::kSteps; ++i) products[i] = next_products[slab][i];
-        if (slab == C::kSlabs - 1) scales.Get(step + C::kSteps, next_products);
-        AwaitProducts<0>();
-        Pin(partials);
-        if (slab == C::kSlabs - 1 && lane < C::kCluster) {
-          Barrier& empty = shared.pipeline.empty[at.stage];
-          C::kCluster > 1 ? empty.ArriveInBlock(lane) : empty.Arrive();
-        }
-        QMM_UNROLL
-        for (int i = 0; i < C::kSteps; ++i) {
-          if (i > 0 && step + i >= steps) break;  // the rest of the last stage is stale
-          scales.Add(step + i, slab, products[i], partials[i], sums[slab]);
-        }
-        Pin(sums[slab]);  // or the compiler puts these sums off, and keeps two slabs' partials
+    for (int step = 0; step < steps; step += C::Scales::kRound) {
+      const int end = min(step + C::Scales::kRound, steps);
+      if (scales.BeginRound(step)) {
+        Multiply<C, true>(shared, warpgroup, step, end, scales, at, sums);
+      } else {
+        Multiply<C, false>(shared, warpgroup, step, end, scales, at, sums);
       }
     }
 

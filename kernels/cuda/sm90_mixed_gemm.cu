@@ -18,7 +18,7 @@
 namespace qmm::cuda {
 namespace {
 
-constexpr int kWarps = 8;
+constexpr int kWarps = kMixedTileN / 16;
 constexpr int kConsumers = 32 * kWarps;
 
 struct Params {
@@ -45,7 +45,7 @@ struct Config {
   static constexpr int kScaleBytes = kN * StepScaleBytes(kFormat);
   static constexpr int kActivationBytes = kM * kStepK * 2;
   static constexpr int kStages = std::min(
-      8, (kMaxSharedBytes / kBlocks - 1024) / (kActivationBytes + kCodeBytes + kScaleBytes));
+      8, (kMaxSharedBytes / kBlocks - 2048) / (kActivationBytes + kCodeBytes + kScaleBytes));
 
   struct Stages {
     uint16_t a[kStages][2][kM][kStepK / 2];
@@ -57,6 +57,7 @@ struct Config {
       Stages stages;
       float sums[kM][kN + 4];  // padded against bank conflicts
     };
+    float row_scales[kM];
     Pipeline<kStages> pipeline;
   };
   using Cursor = typename Pipeline<kStages>::Cursor;
@@ -83,13 +84,14 @@ template <typename C>
 QMM_DEVICE void Produce(const Params& params, typename C::Shared& shared, const Work& work) {
   const WeightsLayout& layout = params.layout;
   const auto* weights = static_cast<const uint8_t*>(params.call.weights);
-  const int scale_bytes = C::kScaleBytes >> layout.scale_row_shift;
+  const int stored = layout.StoredRows(work.col, C::kN);
+  const int code_bytes = stored * StepCodeBytes(C::kFormat);
+  const int scale_bytes = (stored >> layout.scale_row_shift) * StepScaleBytes(C::kFormat);
   const auto copy_weights = [&](int step, typename C::Cursor at) {
-    Barrier& full =
-        shared.pipeline.BeginFill(at, C::kActivationBytes + C::kCodeBytes + scale_bytes);
+    Barrier& full = shared.pipeline.BeginFill(at, C::kActivationBytes + code_bytes + scale_bytes);
     const int64_t index = layout.RowIndex(step, work.col);
     CopyBytes(shared.stages.codes[at.stage], weights + index * StepCodeBytes(C::kFormat),
-              C::kCodeBytes, full);
+              code_bytes, full);
     if constexpr (C::kScaleBytes > 0) {
       const int64_t offset = (index >> layout.scale_row_shift) * StepScaleBytes(C::kFormat);
       CopyBytes(shared.stages.scales[at.stage], weights + layout.scales_offset + offset,
@@ -153,13 +155,13 @@ QMM_DEVICE void Multiply(const Params& params, typename C::Shared& shared, const
                      !C::kBlockScaled || half > 0 || i > 0);
       }
       CommitProducts();
-      AwaitProducts<1>();
+      AwaitProducts(1);
       if (half == 0 && step > work.first_step && lane == 0) {
         shared.pipeline.empty[last_stage].Arrive();
       }
     }
     if constexpr (C::kBlockScaled) {
-      AwaitProducts<0>();
+      AwaitProducts(0);
       Pin(partial);
       QMM_UNROLL
       for (int i = 0; i < C::kM / 2; ++i) sums[i] = fmaf(partial[i], block_scale, sums[i]);
@@ -167,7 +169,7 @@ QMM_DEVICE void Multiply(const Params& params, typename C::Shared& shared, const
     last_stage = at.stage;
     at.Advance();
   } while (++step < work.end_step);
-  AwaitProducts<0>();
+  AwaitProducts(0);
   Pin(sums);
 
   NamedBarrier(1, kConsumers);  // the stages have been read
@@ -195,12 +197,17 @@ QMM_DEVICE float4 AddSplits(const float* local, int splits) {
 template <typename C>
 QMM_DEVICE void Consume(const Params& params, typename C::Shared& shared, const Work& work,
                         int warp) {
-  // In the epilogue a warp has every eighth row, and a lane four columns. Their scales and bias are
-  // asked for now.
+  // In the epilogue a thread has four columns of every eighth row. The scales and bias are asked
+  // for now.
   const gpu::GemmCall& call = params.call;
   const int tile_col = 4 * LaneIndex();
   gpu::device::AwaitEarlierKernels();
-  const float lane_row_scale = RowScale(call, work.row + LaneIndex() * kWarps + warp);
+  static_assert(C::kM <= kConsumers);
+  if (threadIdx.x < C::kM) {
+    const int row =
+        min(work.row + static_cast<int>(threadIdx.x), static_cast<int>(call.shape.m) - 1);
+    FetchOr(1.0f, call.a.row_scales, row * call.a.row_scale_stride, shared.row_scales[threadIdx.x]);
+  }
   float column_scales[4];
   float bias[4];
   QMM_UNROLL
@@ -212,14 +219,14 @@ QMM_DEVICE void Consume(const Params& params, typename C::Shared& shared, const 
   }
 
   Multiply<C>(params, shared, work, warp);
+  AwaitFloats();
   const int splits = C::kMaySplit ? params.splits : 1;
   splits > 1 ? ClusterBarrier() : NamedBarrier(1, kConsumers);
 
   const int rows = min(C::kM, static_cast<int>(call.shape.m) - work.row);
 #pragma unroll C::kMaySplit ? 1 : 4
-  for (int turn = work.rank; turn * kWarps + warp < rows; turn += splits) {
-    const int tile_row = turn * kWarps + warp;
-    const float row_scale = __shfl_sync(~0u, lane_row_scale, turn);
+  for (int tile_row = work.rank * kWarps + warp; tile_row < rows; tile_row += splits * kWarps) {
+    const float row_scale = shared.row_scales[tile_row];
     const float* local = &shared.sums[tile_row][tile_col];
     const float4 sum =
         splits > 1 ? AddSplits(local, splits) : *reinterpret_cast<const float4*>(local);

@@ -58,11 +58,25 @@ int ChooseMixedTile(const gpu::GemmShape& shape, bool decode, int multiprocessor
 }
 
 int DecodeSplits(int64_t n, int64_t k) {
-  // Clusters leave gaps, so 132 multiprocessors hold about this many blocks at once, not 264.
-  constexpr int64_t kResidentBlocks = 224;
-  constexpr int64_t kShortestShare = 512;
-  const int64_t splits = std::min(kResidentBlocks / CeilDiv(n, kMixedTileN), k / kShortestShare);
-  return static_cast<int>(std::clamp<int64_t>(splits, 1, kMostSplits));
+  // Measured in nanoseconds, with one block on a multiprocessor and with two. One leaves room for
+  // the next kernel to fetch its weights early. Clusters leave gaps, so 132 multiprocessors hold
+  // fewer than 132 or 264 blocks.
+  struct Plan {
+    int blocks;
+    int step_cost;
+    int fixed_cost;
+  };
+  const int64_t steps = CeilDiv(k, gpu::kStepK);
+  const auto splits = [&](Plan plan) {
+    return std::clamp<int64_t>(std::min(plan.blocks / CeilDiv(n, kMixedTileN), steps / 4), 1,
+                               kMostSplits);
+  };
+  const auto cost = [&](Plan plan) {
+    return CeilDiv(steps, splits(plan)) * plan.step_cost + plan.fixed_cost;
+  };
+  constexpr Plan kAlone = {112, 390, 2300};
+  constexpr Plan kPaired = {224, 700, 4500};
+  return static_cast<int>(splits(cost(kAlone) < cost(kPaired) ? kAlone : kPaired));
 }
 
 }  // namespace qmm::cuda

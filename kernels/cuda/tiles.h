@@ -16,23 +16,23 @@ struct Fp8Tile {
   int steps_per_stage;  // narrow tiles multiply several K steps between waits
   int cluster_m;        // blocks that share their weights by multicast
   int cluster_n;        // blocks that share their activations
-  // What one K step takes on an H200, in nanoseconds: with row scales, and with block scales.
+  // Roughly what one K step takes, in nanoseconds: with row scales, and with block scales.
   int step_cost[2];
 };
 
 inline constexpr std::array<Fp8Tile, 12> kFp8Tiles = {{
-    {16, 32, 4, 4, 1, 1, {130, 155}},
-    {16, 48, 3, 4, 1, 1, {135, 170}},
+    {16, 32, 8, 4, 1, 1, {130, 155}},
+    {16, 48, 6, 4, 1, 1, {135, 170}},
     {16, 112, 6, 1, 1, 1, {255, 300}},
-    {64, 32, 4, 4, 1, 1, {130, 160}},
-    {64, 48, 3, 4, 1, 2, {170, 200}},
-    {64, 112, 4, 1, 1, 2, {265, 295}},
-    {128, 64, 4, 2, 1, 2, {255, 300}},
-    {128, 96, 7, 1, 2, 1, {295, 365}},
-    {128, 128, 6, 1, 2, 1, {335, 395}},
-    {128, 192, 4, 1, 2, 1, {450, 555}},
-    {256, 112, 4, 1, 1, 2, {555, 745}},
-    {256, 128, 4, 1, 1, 2, {620, 690}},
+    {64, 32, 4, 4, 1, 1, {150, 180}},
+    {64, 48, 3, 4, 1, 2, {190, 200}},
+    {64, 112, 4, 1, 1, 2, {265, 285}},
+    {128, 64, 4, 2, 1, 2, {255, 290}},
+    {128, 96, 3, 2, 2, 1, {290, 305}},
+    {128, 128, 3, 2, 2, 1, {325, 350}},
+    {128, 192, 4, 1, 2, 1, {450, 525}},
+    {256, 112, 4, 1, 1, 2, {555, 700}},
+    {256, 128, 4, 1, 1, 2, {620, 700}},
 }};
 
 // For BF16 by anything. Every tile sums in the same order, given the number of splits.

@@ -46,10 +46,13 @@ QMM_DEVICE void Pin(T (&registers)[kRows][kCols]) {
 
 QMM_DEVICE void BeginProducts() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 QMM_DEVICE void CommitProducts() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-// Until all but the last kPending commits are done.
-template <int kPending>
-QMM_DEVICE void AwaitProducts() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+// Until all but the last `pending` commits are done: a constant below four, once loops are
+// unrolled.
+QMM_DEVICE void AwaitProducts(int pending) {
+  if (pending == 0) asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  if (pending == 1) asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+  if (pending == 2) asm volatile("wgmma.wait_group.sync.aligned 2;" ::: "memory");
+  if (pending == 3) asm volatile("wgmma.wait_group.sync.aligned 3;" ::: "memory");
 }
 
 // Inline PTX has to name every register. QMM_D<n> is the text for n of them, QMM_F<n> the operands.

@@ -33,7 +33,7 @@ TEST(Fp8Tiles, ManyRowsFillWholeWaves) {
   EXPECT_EQ(Fp8Shape(kRows, 256, 6144), std::pair(128, 96));
   EXPECT_EQ(Fp8Shape(kRows, 1024, 6144), std::pair(128, 192));
   EXPECT_EQ(Fp8Shape(kRows, 1024, 4096), std::pair(256, 128));
-  EXPECT_EQ(Fp8Shape(kBlocks, 4096, 28672), std::pair(256, 128));
+  EXPECT_EQ(Fp8Shape(kBlocks, 1024, 4096), std::pair(128, 128));
 }
 
 TEST(Fp8Tiles, EveryTileServesSomeShape) {
@@ -65,6 +65,7 @@ TEST(DecodeSplits, GiveEveryBlockAStep) {
       ASSERT_LE(DecodeSplits(n, k), std::min<int64_t>(kMostSplits, CeilDiv(k, gpu::kStepK)));
     }
   }
+  EXPECT_EQ(DecodeSplits(6144, 4096), 2);
   EXPECT_EQ(DecodeSplits(4096, 14336), 7);
   EXPECT_EQ(DecodeSplits(28672, 4096), 1);
 }
