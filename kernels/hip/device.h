@@ -121,8 +121,8 @@ QMM_DEVICE void KeepOrder() {
 }
 
 // The compiler computes the value by here, rather than nearer to its use.
-template <typename Vector>
-QMM_DEVICE void Settle(Vector& value) {
+template <typename T>
+QMM_DEVICE void Settle(T& value) {
   asm volatile("" : "+v"(value));
 }
 
@@ -212,6 +212,9 @@ QMM_DEVICE F32x4 MfmaScaled(const U32x4* a, const U32x4* b, F32x4 c, uint32_t sc
   const auto join = [](U32x4 low, U32x4 high) {
     return __builtin_bit_cast(I32x8, __builtin_shufflevector(low, high, 0, 1, 2, 3, 4, 5, 6, 7));
   };
+  // Scales must be in vector registers, but Clang 20 would put a uniform one in a scalar register.
+  asm("" : "+v"(scale_a));
+  asm("" : "+v"(scale_b));
   return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(
       join(a[0], kA == kE4M3 ? a[1] : U32x4{}), join(b[0], kB == kE4M3 ? b[1] : U32x4{}), c, kA, kB,
       kSelectA, scale_a, kSelectB, scale_b);

@@ -36,6 +36,14 @@ QMM_DEVICE void StorePatches(const GemmParams& p, F32x4 (&sums)[kRows][kColumns]
   Gather(p.row_scales, p.m, 1.0f, lane_row, row_scales);
   Gather(p.column_scales, p.n, 1.0f, lane_column, column_scales);
   Gather(p.bias, p.n, -0.0f, lane_column, bias);
+  // One wait for them all. A wait among the stores would also wait for the stores before it.
+  QMM_UNROLL
+  for (float& scale : row_scales) Settle(scale);
+  QMM_UNROLL
+  for (int e = 0; e < 4 * kColumns; ++e) {
+    Settle(column_scales[e]);
+    Settle(bias[e]);
+  }
 
   // Calls store(position, columns left in the row, values) for this lane's share of each patch.
   const auto for_each_patch = [&](auto store) QMM_INLINE {

@@ -56,15 +56,31 @@ void NarrowGemm(QMM_PARAMS(GemmParams) p) {
   };
 
   F32x4 sums[kStrips][1] = {};
-  const auto multiply = [&](uint32_t burst, int s) QMM_INLINE {
+  const auto multiply = [&](uint32_t burst) QMM_INLINE {
+    // Every read goes out before the first is used, so that their latency is paid once.
     const Burst& from = ring[burst % kSlots];
-    const Fragment weights = Math::PrepareWeights(
-        Math::ReadWeights(from.weights[s][strip], from.scales[s][strip]), burst * kBurstSteps + s);
+    Fragment weights[kBurstSteps];
+    Fragment activations[kBurstSteps][kStrips];
     QMM_UNROLL
-    for (int i = 0; i < kStrips; ++i) {
-      const Fragment activations = Math::ReadActivations(from.activations[s][i], from.scales[s][i]);
-      sums[i][0] = MultiplyAdd<Math>(weights, activations, sums[i][0]);
+    for (int s = 0; s < kBurstSteps; ++s) {
+      weights[s] = Math::ReadWeights(from.weights[s][strip], from.scales[s][strip]);
+      QMM_UNROLL
+      for (int i = 0; i < kStrips; ++i) {
+        activations[s][i] = Math::ReadActivations(from.activations[s][i], from.scales[s][i]);
+      }
     }
+    KeepOrder();
+    QMM_UNROLL
+    for (int s = 0; s < kBurstSteps; ++s) {
+      const int step = burst * kBurstSteps + s;
+      if (s > 0 && step >= steps) break;
+      const Fragment w = Math::PrepareWeights(weights[s], step);
+      QMM_UNROLL
+      for (int i = 0; i < kStrips; ++i) {
+        sums[i][0] = MultiplyAdd<Math>(w, activations[s][i], sums[i][0]);
+      }
+    }
+    WaitForLdsReads<0>();
   };
 
   QMM_NO_UNROLL
@@ -79,17 +95,7 @@ void NarrowGemm(QMM_PARAMS(GemmParams) p) {
     }
     WaveBarrier();
     if (burst + kSlots - 1 < bursts) load(burst + kSlots - 1);
-    if (!multiplies) continue;
-
-    const int steps_left = steps - burst * kBurstSteps;
-    if (kBurstSteps == 1 || steps_left >= kBurstSteps) {
-      QMM_UNROLL
-      for (int s = 0; s < kBurstSteps; ++s) multiply(burst, s);
-    } else {
-      QMM_NO_UNROLL
-      for (int s = 0; s < steps_left; ++s) multiply(burst, s);
-    }
-    WaitForLdsReads<0>();
+    if (multiplies) multiply(burst);
   }
 
   if (!multiplies) return;

@@ -11,7 +11,6 @@ from pathlib import Path
 from code_objects import count, read
 
 KERNELS = [k for path in Path(os.environ["QMM_CODE_OBJECTS"]).glob("*.hsaco") for k in read(path)]
-FP4_FORMATS = ("6", "7", "8")
 
 
 def named(pattern, how_many):
@@ -24,6 +23,12 @@ def turns(loop):
     """The instructions between each raising of the priority and its lowering."""
     found = re.findall(r"s_barrier\ns_setprio 1\n(.*?)s_setprio 0", "\n".join(loop), flags=re.S)
     return [turn.splitlines() for turn in found]
+
+
+def scales(code):
+    """The scale operands of the scaled MFMAs."""
+    mfmas = (re.split(",? ", line) for line in code if line.startswith("v_mfma_scale"))
+    return {operand for mfma in mfmas for operand in mfma[5:7]}
 
 
 class CodeObjectTest(unittest.TestCase):
@@ -61,14 +66,24 @@ class CodeObjectTest(unittest.TestCase):
         self.assertEqual([line for line in loop if "vmcnt" in line], ["s_waitcnt vmcnt(6)"])
         self.assertLess(count(loop, "v_(?!mfma)"), 16)
 
+    def test_scales_are_in_vector_registers(self):
+        def check(kernel):
+            for scale in scales(kernel.code):
+                self.assertRegex(scale, r"^v\d+$")
+
+        self.each(named("(PingPong|Narrow)Gemm<", 45), check)
+
     def test_the_fp8_scales_are_the_identity(self):
         (kernel,) = named("PingPongGemm<qmm::hip::Fp8Math>", 1)
         loop = kernel.main_loop()
-        mfmas = [re.split(",? ", line) for line in loop if line.startswith("v_mfma")]
-        (scale,) = {operand for mfma in mfmas for operand in mfma[5:7]}
-        writes = [line for line in kernel.code if re.match(rf"v_\w+ {scale},", line)]
-        self.assertIn(f"v_mov_b32_e32 {scale}, 0x7f7f7f7f", writes)
-        self.assertEqual(count(loop, rf"\w+ {scale},"), 0)
+        (scale,) = scales(loop)
+        first_mfma = next(line for line in loop if line.startswith("v_mfma"))
+        before = kernel.code[: kernel.code.index(first_mfma)]
+        writes = [line for line in before if re.match(rf"\w+ {scale},", line)]
+        self.assertEqual(writes[-1], f"v_mov_b32_e32 {scale}, 0x7f7f7f7f")
+        self.assertLessEqual(
+            {line for line in loop if re.match(rf"\w+ {scale},", line)}, {writes[-1]}
+        )
 
     def test_every_step_keeps_the_ping_pong_schedule(self):
         def check(kernel):
@@ -106,9 +121,9 @@ class CodeObjectTest(unittest.TestCase):
         formats = set()
 
         def check(kernel):
-            number = re.search(r"Format\)(\d)", kernel.name)[1]
-            formats.add(number)
-            fp4 = number in FP4_FORMATS
+            name = re.search(r"QuantizeKernel<(\w+)", kernel.name)[1]
+            formats.add(name)
+            fp4 = "fp4" in name
             conversion = "v_cvt_scalef32_pk_fp4_f32" if fp4 else "v_cvt_pk_fp8_f32"
             self.assertGreater(count(kernel.code, conversion), 0)
 

@@ -11,6 +11,12 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+# qmm::Format, whose values a demangled name gives as numbers.
+FORMATS = (
+    "bf16", "fp8_tensor", "fp8_row", "fp8_1x128", "fp8_128x128",
+    "mxfp8", "mxfp4", "nvfp4", "nvfp4_16x16",
+)  # fmt: skip
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -53,6 +59,10 @@ def _functions(listing: str) -> list[tuple[str, list[str]]]:
     return functions
 
 
+def _spell_formats(name: str) -> str:
+    return re.sub(r"\(qmm::Format\)(\d)", lambda number: FORMATS[int(number[1])], name)
+
+
 def read(path: Path) -> list[Kernel]:
     metadata = {}
     for entry in re.split(r"^  - (?=\.)", _run("readelf", "--notes", path), flags=re.M)[1:]:
@@ -60,12 +70,12 @@ def read(path: Path) -> list[Kernel]:
         metadata[fields["name"]] = {k: int(v) for k, v in fields.items() if v.isdigit()}
     symbols = (_run("objdump", "--syms", *flags, path) for flags in ([], ["--demangle"]))
     names = {
-        mangled.split()[-1]: plain.split(".protected ")[-1]
+        mangled.split()[-1]: _spell_formats(plain.split(".protected ")[-1])
         for mangled, plain in zip(*(listing.splitlines() for listing in symbols), strict=True)
         if " F .text" in mangled
     }
     functions = _functions(_run("objdump", "--disassemble", "--symbolize-operands", path))
-    return [Kernel(names[symbol], metadata[symbol], code) for symbol, code in functions]
+    return [Kernel(names[name], metadata[name], code) for name, code in functions if name in names]
 
 
 def main() -> None:

@@ -99,8 +99,8 @@ T& SharedMemory() {
 
 // These steer only the compiler and the hardware's choice among ready waves.
 inline void KeepOrder() {}
-template <typename Vector>
-void Settle(Vector& /*value*/) {}
+template <typename T>
+void Settle(T& /*value*/) {}
 template <int kPriority>
 void SetPriority() {}
 
