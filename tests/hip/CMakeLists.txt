@@ -51,15 +51,23 @@ qmm_conformance_test(NAME conformance_hip_sim BACKEND hip-sim SIZE small)
 qmm_conformance_test(NAME conformance_hip_sim_8_wave BACKEND hip-sim SIZE small
   ARGS hip-sim.tile=256 FLAGS --gtest_filter=Gemm.*:HardPair.*:HardCase.*)
 
+include(${PROJECT_SOURCE_DIR}/tests/contract/ContractTest.cmake)
+qmm_contract_test(NAME contract_hip_sim FLAGS --backend=hip-sim)
+
+add_test(NAME hip_service_test
+  COMMAND ${QMM_PYTHON} -B -m pytest -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/service_test.py)
+set_property(TEST hip_service_test PROPERTY ENVIRONMENT
+  QMM_SERVER=$<TARGET_FILE:qmm-server> QMM_HAS_HIP=$<TARGET_NAME_IF_EXISTS:qmm_backend_hip>
+  PYTHONPATH=${PROJECT_SOURCE_DIR}/tests/contract:${PROJECT_SOURCE_DIR}/tests/server)
+
 if(NOT TARGET qmm_backend_hip)
   return()
 endif()
 
 qmm_test(hip_runtime_test SOURCES runtime_test.cc DEPS qmm_hip_runtime)
 
-find_package(Python3 REQUIRED COMPONENTS Interpreter)
 add_test(NAME hip_code_object_test
-  COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/code_object_test.py)
+  COMMAND ${QMM_PYTHON} -B ${CMAKE_CURRENT_SOURCE_DIR}/code_object_test.py)
 set_property(TEST hip_code_object_test PROPERTY ENVIRONMENT
   QMM_CODE_OBJECTS=${PROJECT_BINARY_DIR}/hip
   LLVM_OBJDUMP=${QMM_LLVM_OBJDUMP} LLVM_READELF=${QMM_LLVM_READELF})
