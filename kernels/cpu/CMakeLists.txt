@@ -5,9 +5,14 @@ qmm_library(qmm_cpu
           pieces.cc quantize.cc thread_pool.cc tiling.cc weights.cc wide_range.cc
   DEPS qmm_backend_interface qmm_reference absl::function_ref hwy::hwy Threads::Threads)
 set_target_properties(qmm_cpu PROPERTIES CXX_VISIBILITY_PRESET hidden)
-# Sums stay in registers only once the loops over a tile are unrolled.
-set_source_files_properties(kernels.cc wide_range.cc PROPERTIES
-  COMPILE_OPTIONS $<$<NOT:$<CONFIG:Debug>>:-O3>)
+# Sums stay in registers only once the loops over a tile are unrolled. Under sanitizers nothing
+# would, and the unrolled code is slow to instrument.
+if(QMM_SANITIZE)
+  set_source_files_properties(kernels.cc PROPERTIES COMPILE_OPTIONS -O1)
+else()
+  set_source_files_properties(kernels.cc wide_range.cc PROPERTIES
+    COMPILE_OPTIONS $<$<NOT:$<CONFIG:Debug>>:-O3>)
+endif()
 
 qmm_backend(cpu SOURCES plugin.cc DEPS qmm_cpu qmm_plugin_export)
 qmm_summarize("cpu back end" "built, with Highway ${hwy_VERSION}")

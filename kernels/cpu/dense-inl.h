@@ -23,8 +23,8 @@ HWY_INLINE Floats LoadElements(const uint8_t* from) {
   const auto bits = LoadBytes(kNarrow<uint16_t>, from);
   const Ints wide = hn::PromoteTo(kI32, bits);
   if constexpr (kType == DType::kBF16) return AsFloats(hn::ShiftLeft<16>(wide));
-  if constexpr (HWY_TARGET != HWY_SSSE3) return FromF16(bits);
-  // Highway's emulation takes the largest exponent for a finite one.
+  if constexpr (HWY_TARGET == HWY_AVX2 || QMM_AVX512) return FromF16(bits);
+  // Where Highway emulates the conversion, it takes the largest exponent for a finite one.
   const auto special = hn::Eq(hn::And(wide, Splat(0x7C00)), Splat(0x7C00));
   return hn::Or(FromF16(bits), AsFloats(hn::IfThenElseZero(special, Splat(kF32InfinityBits))));
 }
