@@ -116,7 +116,7 @@ void StopOnSignals() {
 }
 
 int Main(int argc, char** argv) {
-  KeepFreedMemory();
+  TuneProcess();
   Results results = {.command = absl::StrJoin(argv, argv + argc, " ")};
   absl::SetProgramUsageMessage(
       "puts verified load on a qmm server.\n\n"

@@ -10,6 +10,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "absl/synchronization/mutex.h"
 #include "client/src/call.h"
 #include "kernels/plugin/status_macros.h"
 
@@ -207,7 +208,8 @@ absl::StatusOr<Tensor> Client::AllocateTensor(DType dtype, Shape shape,
   return Tensor{dtype, std::move(shape), std::move(values)};
 }
 
-void KeepFreedMemory() {
+void TuneProcess() {
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
 #ifdef __GLIBC__
   mallopt(M_MMAP_THRESHOLD, 32 << 20);  // the most that glibc accepts
   mallopt(M_TRIM_THRESHOLD, 512 << 20);

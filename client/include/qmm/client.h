@@ -146,8 +146,9 @@ class Client {
   std::unique_ptr<client::Session> session_;
 };
 
-// Makes glibc's malloc keep freed pages, which halves the round trip of megabyte-sized private
-// tensors. It affects the whole process, so the library leaves the choice to the program.
-void KeepFreedMemory();
+// Makes glibc's malloc keep freed pages, which gRPC would fault in again for each large tensor, and
+// turns off the deadlock detector that some builds of Abseil run inside gRPC's every lock. Both
+// affect the whole process, so the library leaves the choice to the program.
+void TuneProcess();
 
 }  // namespace qmm

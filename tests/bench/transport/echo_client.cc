@@ -137,7 +137,7 @@ class StreamCallers : public std::enable_shared_from_this<StreamCallers> {
 }  // namespace
 
 absl::StatusOr<loadgen::Histogram> MeasureEcho(const EchoLoad& load) {
-  KeepFreedMemory();
+  TuneProcess();
   QMM_ASSIGN_OR_RETURN(const auto address, client::Address::Parse(load.address));
   std::deque<Connection> connections;
   while (std::ssize(connections) < std::min(load.connections, load.concurrency)) {
