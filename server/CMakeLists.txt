@@ -19,7 +19,7 @@ qmm_library(qmm_server_api
           api/serve_compute.cc api/serve_control.cc api/tensors.cc api/upload.cc api/wire.cc
   DEPS qmm_server_core qmm_server_telemetry qmm_plugin_loader qmm_proto)
 
-qmm_library(qmm_server_tuning SOURCES edge/tuning.cc DEPS gRPC::grpc++)
+qmm_library(qmm_server_tuning SOURCES edge/tuning.cc DEPS absl::synchronization gRPC::grpc++)
 
 qmm_library(qmm_server_access SOURCES edge/access.cc DEPS qmm_server_core)
 

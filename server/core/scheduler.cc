@@ -67,7 +67,16 @@ absl::Status Scheduler::Admit(const Job& job) {
   const TimePoint now = Clock::now();
   std::unique_lock lock(mutex_, std::defer_lock);
   LockEagerly(lock);
-  return refusal_.ok() ? queue_.Admit(job, now) : refusal_;
+  QMM_RETURN_IF_ERROR(refusal_);
+  QMM_RETURN_IF_ERROR(queue_.Admit(job, now));
+  if (options_.spin > Duration{} && IsLarge(job) && room().large) {
+    // A worker wakes up while the caller copies the job's tensors, and not after.
+    spin_until_ = now + options_.spin;
+    const bool watched = spinning_;
+    lock.unlock();
+    if (!watched) wake_.notify_one();
+  }
+  return absl::OkStatus();
 }
 
 void Scheduler::Submit(JobPtr job) {
@@ -111,17 +120,16 @@ Duration Scheduler::busy_time() {
 
 void Scheduler::Work(Worker& worker) {
   std::unique_lock lock(mutex_);
-  TimePoint spin_until;
   while (refusal_.ok()) {
     std::vector<DroppedJob> dropped;
     std::optional<Batch> batch = queue_.Pop(Clock::now(), room(), dropped);
     if (!batch && dropped.empty()) {
-      Wait(spin_until, lock);
+      Wait(lock);
       continue;
     }
     if (batch) {
       Run(worker, *std::move(batch), lock);
-      spin_until = Clock::now() + options_.spin;
+      spin_until_ = Clock::now() + options_.spin;
     }
     if (!dropped.empty()) {
       lock.unlock();
@@ -169,13 +177,13 @@ void Scheduler::Run(Worker& worker, Batch batch, std::unique_lock<std::mutex>& l
   LockEagerly(lock);
 }
 
-void Scheduler::Wait(TimePoint spin_until, std::unique_lock<std::mutex>& lock) {
+void Scheduler::Wait(std::unique_lock<std::mutex>& lock) {
   const TimePoint due = queue_.NextDue(room());
-  if (!spinning_ && Clock::now() < spin_until) {
+  if (!spinning_ && Clock::now() < spin_until_) {
     spinning_ = true;
     const uint64_t seen = changes_.load(std::memory_order_relaxed);
+    const TimePoint until = std::min(spin_until_, due);
     lock.unlock();
-    const TimePoint until = std::min(spin_until, due);
     while (changes_.load(std::memory_order_relaxed) == seen && Clock::now() < until) Pause();
     LockEagerly(lock);
     spinning_ = false;

@@ -63,7 +63,7 @@ class Scheduler {
   void Work(Worker& worker);
   // Both are entered and left with the lock held.
   void Run(Worker& worker, Batch batch, std::unique_lock<std::mutex>& lock);
-  void Wait(TimePoint spin_until, std::unique_lock<std::mutex>& lock);
+  void Wait(std::unique_lock<std::mutex>& lock);
   BatchQueue::Room room() const;
   void Fail(const absl::Status& cause);
 
@@ -77,6 +77,7 @@ class Scheduler {
   BatchQueue queue_;
   absl::Status refusal_;  // not OK once the scheduler has stopped or failed
   bool spinning_ = false;
+  TimePoint spin_until_;
   int running_small_ = 0;
   int running_large_ = 0;
   TimePoint busy_since_;

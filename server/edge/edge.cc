@@ -1,6 +1,8 @@
 #include "server/edge/edge.h"
 
 #include <future>
+#include <optional>
+#include <span>
 #include <utility>
 
 #include "absl/strings/numbers.h"
@@ -9,6 +11,7 @@
 #include "grpc/grpc.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/generic/async_generic_service.h"
+#include "grpcpp/generic/generic_stub.h"
 #include "grpcpp/health_check_service_interface.h"
 #include "grpcpp/security/server_credentials.h"
 #include "grpcpp/server_builder.h"
@@ -128,6 +131,30 @@ absl::StatusOr<std::unique_ptr<grpc::Server>> Listen(grpc::ServerBuilder& builde
   return server;
 }
 
+// A thread of gRPC's callback API that has been idle for a second sleeps for 100 ms, and a call
+// that comes meanwhile waits. A health check within the process every half second keeps one awake.
+class Heartbeat {
+ public:
+  explicit Heartbeat(grpc::Server& server) : stub_(server.InProcessChannel({})) {}
+
+  void Beat(TimePoint now) {
+    if (now - last_ < std::chrono::milliseconds(500)) return;
+    last_ = now;
+    grpc::ClientContext context;
+    const grpc::Slice empty;
+    const ByteBuffer request(&empty, 1);
+    ByteBuffer response;
+    const auto done = std::make_shared<std::promise<void>>();
+    stub_.UnaryCall(&context, "/grpc.health.v1.Health/Check", {}, &request, &response,
+                    [done](const grpc::Status&) { done->set_value(); });
+    done->get_future().wait();
+  }
+
+ private:
+  grpc::GenericStub stub_;
+  TimePoint last_;
+};
+
 class GrpcEdge final : public Edge {
  public:
   GrpcEdge(const Api& api, EdgeOptions options)
@@ -142,6 +169,7 @@ class GrpcEdge final : public Edge {
     TuneTransport(builder, options_.transport);
     builder.RegisterService(&service_);
     QMM_ASSIGN_OR_RETURN(server_, Listen(builder, options_.listen, options_.tls));
+    heartbeat_.emplace(*server_);
     if (options_.health_listen.empty()) return absl::OkStatus();
 
     grpc::ServerBuilder health;
@@ -164,9 +192,13 @@ class GrpcEdge final : public Edge {
     }
   }
 
-  void Tend(TimePoint now) override { site_.live.CancelWaitingSince(now - options_.stall_timeout); }
+  void Tend(TimePoint now) override {
+    site_.live.CancelWaitingSince(now - options_.stall_timeout);
+    heartbeat_->Beat(now);
+  }
 
   bool Shutdown(TimePoint deadline) override {
+    heartbeat_.reset();
     // gRPC closes the ports and tells clients to go away, and then waits for every call, including
     // watches on health and reflection, which only end when they are cancelled.
     const auto closed = std::async(std::launch::async, [this] { server_->Shutdown(); });
@@ -186,6 +218,7 @@ class GrpcEdge final : public Edge {
   grpc::CallbackGenericService nothing_else_;
   std::unique_ptr<grpc::Server> server_;
   std::unique_ptr<grpc::Server> health_server_;
+  std::optional<Heartbeat> heartbeat_;
 };
 
 }  // namespace

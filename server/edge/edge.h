@@ -42,7 +42,7 @@ class Edge {
 
   // Calls are still served. Liveness fails too unless `alive`.
   virtual void SetUnready(bool alive) = 0;
-  // Ends stalled calls. Call it a few times a second, until Shutdown.
+  // Ends stalled calls. One thread calls it a few times a second, and then calls Shutdown.
   virtual void Tend(TimePoint now) = 0;
   // Refuses new calls and waits for the rest. False if some had to be cancelled at the deadline.
   virtual bool Shutdown(TimePoint deadline) = 0;

@@ -2,6 +2,7 @@
 
 #include <malloc.h>
 
+#include "absl/synchronization/mutex.h"
 #include "grpcpp/resource_quota.h"
 #include "grpcpp/server_builder.h"
 
@@ -12,10 +13,14 @@ void KeepMallocPages() {
   mallopt(M_MMAP_THRESHOLD, 32 << 20);  // the most that glibc takes
   mallopt(M_TRIM_THRESHOLD, 128 << 20);
   mallopt(M_TOP_PAD, 64 << 20);  // with less, a thread's arena unmaps each heap that empties
+  mallopt(M_MXFAST, 0);          // every large buffer would first merge the fast bins
 #endif
 }
 
 void TuneTransport(grpc::ServerBuilder& builder, const TransportLimits& limits) {
+  // Debian's Abseil checks lock order by default, under one global lock, on each of gRPC's mutexes.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+
   builder.SetMaxReceiveMessageSize(static_cast<int>(limits.max_request_bytes));
   builder.SetMaxSendMessageSize(-1);  // replies are measured before they are computed
   builder.SetResourceQuota(grpc::ResourceQuota("qmm").Resize(limits.max_buffered_bytes));
