@@ -36,6 +36,8 @@ struct PackedSource {
   using Decoder =
       std::conditional_t<kLayout.fp4(), typename Arithmetic::Fp4, typename Arithmetic::Fp8>;
   static constexpr int kWords = Decoder::kWords;
+  // Words that share their decoding are used together where registers are too few to keep it.
+  static constexpr int kWordsTogether = kLayout.fp4() && !QMM_AVX512 ? 4 : 1;
   static constexpr int kBlock = kLayout.block();
   static constexpr float kGain = Decoder::kGain * (kEncoding == Encoding::kNvFp4 ? kE4M3Gain : 1);
 
@@ -85,6 +87,7 @@ struct PackedSource {
 template <class Arithmetic, int kBlockDepth>
 struct PanelSource {
   static constexpr int kWords = 4;
+  static constexpr int kWordsTogether = 1;
   static constexpr int kBlock = kBlockDepth;
 
   // The panel is in cache already. The next tile's rows are not, and they follow this tile's.
@@ -121,14 +124,17 @@ HWY_INLINE void Multiply(const Source weights, const Tile tile) {
       // The next tile's rows follow this one's, and one tile's steps cover them.
       weights.template FetchAhead<kRows>(step, tile);
       HWY_UNROLL(8)
-      for (int i = 0; i < Source::kWords; ++i) {
+      for (int first = 0; first < Source::kWords; first += Source::kWordsTogether) {
         HWY_UNROLL(4)
         for (int v = 0; v < kStripVectors; ++v) {
-          const Floats b = weights.Word(step, v, i);
-          HWY_UNROLL(6)
-          for (int r = 0; r < kRows; ++r) {
-            partial[r][v] =
-                Arithmetic::MulAdd(hn::Set(kF32, a[r * kRowWords + i]), b, partial[r][v]);
+          HWY_UNROLL(4)
+          for (int i = 0; i < Source::kWordsTogether; ++i) {
+            const Floats b = weights.Word(step, v, first + i);
+            HWY_UNROLL(6)
+            for (int r = 0; r < kRows; ++r) {
+              const Floats operand = hn::Set(kF32, a[r * kRowWords + first + i]);
+              partial[r][v] = Arithmetic::MulAdd(operand, b, partial[r][v]);
+            }
           }
         }
       }
