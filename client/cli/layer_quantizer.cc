@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 
 #include "client/cli/views.h"
 #include "kernels/formats/codec.h"
@@ -12,13 +11,7 @@ namespace qmm::cli {
 namespace {
 
 using checkpoint::ByteSpan;
-
-template <typename T>
-T Element(ByteSpan bytes, size_t index) {
-  T value;
-  std::memcpy(&value, &bytes[index * sizeof(T)], sizeof(T));
-  return value;
-}
+using checkpoint::Element;
 
 // Calls visit(index, value).
 template <typename Visit>

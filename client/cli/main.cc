@@ -98,7 +98,7 @@ absl::Status Run(const Command& command, const Invocation& invocation) {
   options.restore_weights = false;
   if (const auto timeout = TimeoutFlag()) options.timeout = options.upload_timeout = *timeout;
   QMM_ASSIGN_OR_RETURN(const std::unique_ptr<Client> client, Client::Connect(options));
-  const absl::Status status = command.run(*client, invocation);
+  absl::Status status = command.run(*client, invocation);
   if (absl::IsUnavailable(status)) {
     return absl::UnavailableError(
         absl::StrCat("the server at ", options.address, " is unavailable: ", status.message()));

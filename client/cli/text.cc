@@ -1,6 +1,8 @@
 #include "client/cli/text.h"
 
 #include <algorithm>
+#include <bit>
+#include <cmath>
 #include <cstdio>
 
 #include "absl/strings/ascii.h"
@@ -33,10 +35,8 @@ std::string Text(const QuantizeOptions& options) {
 
 std::string SizeText(uint64_t bytes) {
   if (bytes < 1024) return absl::StrFormat("%d B", bytes);
-  double size = static_cast<double>(bytes) / 1024;
-  const char* unit = "KMGTPE";
-  for (; size >= 1024; size /= 1024) ++unit;
-  return absl::StrFormat("%.1f %ciB", size, *unit);
+  const int power = (std::bit_width(bytes) - 1) / 10;
+  return absl::StrFormat("%.1f %ciB", std::ldexp(bytes, -10 * power), "KMGTPE"[power - 1]);
 }
 
 std::string ExtentsText(const std::vector<int64_t>& shape) { return absl::StrJoin(shape, "x"); }

@@ -21,13 +21,6 @@ ByteSpan SliceOf(const Layer& layer, const StoredTensor& tensor) {
   return tensor.bytes.subspan(layer.expert * size, size);
 }
 
-template <typename T>
-T Element(ByteSpan bytes, int64_t index) {
-  T value;
-  std::memcpy(&value, &bytes[index * sizeof(T)], sizeof(T));
-  return value;
-}
-
 // Planning has let through only these types. A plain byte is an exponent.
 float ScaleAt(const std::string& dtype, ByteSpan bytes, int64_t index) {
   if (dtype == "F32") return Element<float>(bytes, index);

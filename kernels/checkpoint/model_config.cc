@@ -69,10 +69,8 @@ std::optional<Format> ActivationFormat(const Json& arguments) {
   return Text(Field(arguments, "strategy")) == "token" ? Format::kFp8Row : Format::kFp8Tensor;
 }
 
-// One of "config_groups", which compressed-tensors and newer ModelOpt write.
-absl::StatusOr<Scheme> GroupScheme(const Json& group, bool modelopt) {
-  Scheme scheme;
-  for (const Json& entry : Field(group, "targets")) {
+absl::Status SetTargets(const Json& targets, Scheme& scheme) {
+  for (const Json& entry : targets) {
     const std::string target = Text(entry);
     if (!target.starts_with("re:")) {
       scheme.all_linear |= target == "Linear";
@@ -85,7 +83,12 @@ absl::StatusOr<Scheme> GroupScheme(const Json& group, bool modelopt) {
                                                      Quoted(scheme.patterns.back()->error())));
     }
   }
+  return absl::OkStatus();
+}
 
+// One of "config_groups", which compressed-tensors and newer ModelOpt write, less its targets.
+Scheme GroupScheme(const Json& group, bool modelopt) {
+  Scheme scheme;
   const Json& weights = Field(group, "weights");
   SetWeightBlocks(Field(weights, "block_structure"), scheme);
   if (Text(Field(weights, "type")) == "int") scheme.unsupported_weights = "integer codes";
@@ -155,9 +158,13 @@ absl::StatusOr<ModelConfig> ModelConfig::Read(const std::string& folder) {
   ModelConfig config;
   config.quantized_ = !source->is_null();
   config.model_type_ = Text(Field(model, "model_type"));
-  for (const Json& group : Field(*source, "config_groups")) {
-    QMM_ASSIGN_OR_RETURN(config.schemes_.emplace_back(),
-                         GroupScheme(group, source->contains("quant_algo")));
+  const Json& groups = Field(*source, "config_groups");
+  for (const Json& group : groups) {
+    Scheme& scheme =
+        config.schemes_.emplace_back(GroupScheme(group, source->contains("quant_algo")));
+    // A lone group covers every quantized layer, whatever it calls them.
+    scheme.all_linear = groups.size() == 1;
+    if (!scheme.all_linear) QMM_RETURN_IF_ERROR(SetTargets(Field(group, "targets"), scheme));
   }
   if (auto scheme = WholeModelScheme(*source)) config.schemes_.push_back(*std::move(scheme));
   return config;
@@ -174,9 +181,7 @@ const Scheme* ModelConfig::SchemeOf(const std::string& module) const {
     if (std::ranges::any_of(scheme.patterns, matches)) return &scheme;
   }
   const auto rest = std::ranges::find(schemes_, true, &Scheme::all_linear);
-  if (rest != schemes_.end()) return &*rest;
-  // A lone scheme may target a class, which a tensor's name does not show.
-  return schemes_.size() == 1 ? &schemes_.front() : nullptr;
+  return rest != schemes_.end() ? &*rest : nullptr;
 }
 
 }  // namespace qmm::checkpoint

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 #include <map>
 #include <optional>
 #include <span>
@@ -22,6 +23,14 @@ struct StoredTensor {
 };
 
 using TensorMap = std::map<std::string, StoredTensor, std::less<>>;
+
+// Of an array at any alignment.
+template <typename T>
+T Element(ByteSpan bytes, size_t index) {
+  T value;
+  std::memcpy(&value, &bytes[index * sizeof(T)], sizeof(T));
+  return value;
+}
 
 // The tensors point into `file`. A dtype that this reader does not know keeps its bytes unchecked.
 absl::StatusOr<TensorMap> ParseSafetensors(ByteSpan file);

@@ -12,8 +12,8 @@ namespace qmm::checkpoint {
 absl::StatusOr<SafetensorsWriter> SafetensorsWriter::Create(const std::string& path,
                                                             std::vector<TensorSpec> tensors) {
   // With sizes in falling order of their alignment, every tensor starts on a whole element.
-  std::ranges::stable_sort(tensors, std::greater(), [](const TensorSpec& tensor) {
-    return __builtin_ctzll(tensor.bytes | 16);
+  std::ranges::sort(tensors, {}, [](const TensorSpec& tensor) {
+    return std::pair(-__builtin_ctzll(tensor.bytes | 16), std::string_view(tensor.name));
   });
 
   SafetensorsWriter writer;

@@ -136,7 +136,7 @@ using FuzzFolder = InFolder;
 TEST_F(FuzzFolder, LayersAndConfiguration) {
   const std::string config =
       R"({"quantization_config":{"config_groups":{"g":{"targets":["re:c.*"],)"
-      R"("input_activations":{"type":"float","num_bits":8}}}}})";
+      R"("input_activations":{"type":"float","num_bits":8}},"h":{}}}})";
   Mutator mutator;
   int quantized = 0;
   for (int round = 0; round < kRounds / 4; ++round) {

@@ -102,6 +102,8 @@ class Connection:
 
     def rpc(self, name: str, request: Any, deadline: float, metadata: Metadata = ()) -> "Rpc":
         timeout = None if math.isinf(deadline) else deadline - time.monotonic()
+        if timeout is not None and timeout <= 0:
+            raise Error(grpc.StatusCode.DEADLINE_EXCEEDED, "the call's time ran out")
         return Rpc(self.method(name), request, timeout, self.metadata + metadata)
 
     def close(self) -> None:

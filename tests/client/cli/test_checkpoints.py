@@ -132,6 +132,11 @@ SCHEMES = {
         {"config_groups": {"a": group(None), "b": group(TOKEN, ["re:[k-m]$"])}},
         qmm.QuantizeOptions("fp8_row"),
     ),
+    "lone group with a lookahead": (
+        fp8(ROW),
+        {"config_groups": {"g": group(TOKEN, ["re:(?!lm_head).*"])}},
+        qmm.QuantizeOptions("fp8_row"),
+    ),
     "static": (
         fp8(TENSOR) | {"input_scale": np.array([0.25], BF16)},
         None,

@@ -1,6 +1,10 @@
 """Shared memory, replicas, restarts, retries and credentials."""
 
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 import numpy as np
@@ -32,6 +36,15 @@ def test_large_tensors_use_shared_memory_if_offered(start_server, tmp_path, sent
         client.gemm(-X, "w")
     assert [size < 1000 for _, size in sent] == [offered, offered]
     assert_product(first, X, oracle.quantize(W, "FP8_ROW"))  # its region was reused, then closed
+
+
+def test_a_program_may_exit_without_closing(server):
+    program = "import qmm; c = qmm.Client(); c.quantize([1.0] * 100_000, 'nvfp4')"
+    environment = os.environ | {
+        "QMM_SERVER": server.address,
+        "PYTHONPATH": str(Path(qmm.__file__).parents[1]),
+    }
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True, timeout=120)
 
 
 def test_weights_that_someone_else_reshapes(server, client):
