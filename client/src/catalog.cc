@@ -87,7 +87,7 @@ absl::StatusOr<WeightsInfo> Catalog::Put(PutWeightsRequest request, absl::Time d
   const std::lock_guard changing(ChangeMutex(name));
   Upload upload = Recall(name);
   WeightsInfo stored;
-  const absl::Status status = OnEveryReplica(deadline, [&](const Connection& connection) {
+  absl::Status status = OnEveryReplica(deadline, [&](const Connection& connection) {
     if (request.replace && options_.restore_weights) {
       std::string digest;
       Outcome listed = AskDigest(connection, name, deadline, digest);

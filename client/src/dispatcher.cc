@@ -144,9 +144,11 @@ class CallStream : public std::enable_shared_from_this<CallStream> {
 
   void OnStart(bool ok) {
     if (!ok) return OnRead(false);
-    stream_->Read(&buffer_, read_.Tag(shared_from_this()));
+    ReadNext();
     OnWrite(true);
   }
+
+  void ReadNext() { stream_->Read(&buffer_, read_.Tag(shared_from_this())); }
 
   void OnWrite(bool ok) {
     if (!ok) return;  // the read fails too
@@ -168,9 +170,12 @@ class CallStream : public std::enable_shared_from_this<CallStream> {
       return stream_->Finish(&status_, finish_.Tag(shared_from_this()));
     }
     const auto call = calls_.extract(reply.tag());
+    const bool more_due = !calls_.empty();
     lock.unlock();
-    stream_->Read(&buffer_, read_.Tag(shared_from_this()));
+    // Starting a read writes a window update to the socket, which a lone answer need not wait for.
+    if (more_due) ReadNext();
     if (call) call.mapped().dispatch.on_answer(ToAnswer(reply));
+    if (!more_due) ReadNext();
   }
 
   Answer ToAnswer(v1::StreamCallsResponse& reply) const {

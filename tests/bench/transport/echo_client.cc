@@ -107,8 +107,9 @@ class StreamCallers : public std::enable_shared_from_this<StreamCallers> {
     }
     sent_.pop_front();
     if (sent_.empty()) return context_.TryCancel();
-    stream_->Read(&reply_, read_.Tag(shared_from_this()));
     if (!writing_) WriteNext(lock);
+    if (lock) lock.unlock();
+    stream_->Read(&reply_, read_.Tag(shared_from_this()));
   }
 
   void WriteNext(std::unique_lock<std::mutex>& lock) {
