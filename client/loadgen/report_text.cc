@@ -26,7 +26,7 @@ std::string Percentiles(const Histogram& times) {
 }  // namespace
 
 std::string NumberText(double value) {
-  return absl::StrFormat(value >= 100 ? "%.*f" : "%.*g", value >= 100 ? 0 : 3, value);
+  return value >= 100 ? absl::StrFormat("%.0f", value) : absl::StrFormat("%.3g", value);
 }
 
 std::string TimeText(double micros) {

@@ -177,7 +177,7 @@ class Reader {
   }
 
   template <typename Parse>
-  auto One(const char* flag, const std::string& text, Parse parse, const char* expected) {
+  auto One(const char* flag, const std::string& text, const Parse& parse, const char* expected) {
     auto value = parse(Normalize(text));
     if (!value) {
       status_.Update(absl::InvalidArgumentError(absl::StrCat(
@@ -188,7 +188,7 @@ class Reader {
   }
 
   template <typename Parse>
-  auto Each(const char* flag, const List& items, Parse parse, const char* expected) {
+  auto Each(const char* flag, const List& items, const Parse& parse, const char* expected) {
     std::vector<decltype(One(flag, "", parse, expected))> values;
     values.reserve(items.size());
     for (const std::string& item : items) values.push_back(One(flag, item, parse, expected));
