@@ -77,10 +77,7 @@ class Dispatcher:
             reply = yield self._connection.rpc(
                 transfer.method, transfer.request, deadline, call.metadata
             )
-            result = read_reply(reply)
-            if region:
-                region.settle()
-            return result
+            return read_reply(reply)
 
     def _borrow(self, call: Call) -> Steps[Region | None]:
         size = call.transfer.region_bytes

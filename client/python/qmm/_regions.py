@@ -86,44 +86,53 @@ class Region:
         self, connection: Connection, address: Address, gpu: Any, size: int, timeout: float
     ):
         self.gpu, self.size = gpu, size
+        self._streams: set[Any] = set()  # of the GPU, which may still be reading the memory
         kind = _wire.REGION_KINDS.number("host" if gpu is None else "device")
         request = _wire.message_class("OpenRegionRequest")(kind=kind, size=size)
-        # The stream has no deadline, since the region lasts as long as it does.
-        self._stream = connection.method("OpenRegion")(request, None, connection.metadata)
-        watchdog = threading.Timer(timeout, self._stream.cancel)
+        # The call has no deadline, since the region lasts as long as it does.
+        self._call = connection.method("OpenRegion")(request, None, connection.metadata)
+        watchdog = threading.Timer(timeout, self._call.cancel)
         watchdog.start()
         try:
             with as_errors():
-                reply = next(self._stream)
+                reply = next(self._call)
             self.handle: str = reply.region
             if gpu is None:
                 self.memory = _map_host(reply, size, address, timeout)
             else:
                 self.memory = sys.modules["torch"].as_tensor(_DeviceMapping(reply, size, gpu))
         except BaseException:
-            self._stream.cancel()
+            self._call.cancel()
             raise
         finally:
             watchdog.cancel()
 
     @property
     def alive(self) -> bool:
-        return bool(self._stream.is_active())
+        return bool(self._call.is_active())
 
-    def write(self, offset: int, raw: Raw) -> None:
+    def fill(self, pieces: list[tuple[int, Raw]]) -> None:
+        """Copies bytes to their offsets and waits, as the server never waits on our GPU work."""
         if self.gpu is None:
-            raw = _arrays.on_host(raw)
-        self.memory[offset : offset + len(raw)] = raw
-
-    def settle(self) -> None:
-        """Waits for the copies in or out: the server never waits on this process's GPU work."""
-        if self.gpu is not None:
-            for gpu in {self.gpu, self.memory.device}:
-                sys.modules["torch"].cuda.current_stream(gpu).synchronize()
+            for offset, raw in pieces:
+                self.memory[offset : offset + len(raw)] = _arrays.on_host(raw)
+            return
+        # The last call's results are copied out without waiting, on that call's streams.
+        current_stream = sys.modules["torch"].cuda.current_stream
+        streams = {current_stream(gpu) for gpu in {self.gpu, self.memory.device}}
+        for stream in self._streams - streams:
+            stream.synchronize()
+        self._streams = streams
+        for offset, raw in pieces:
+            self.memory[offset : offset + len(raw)] = raw
+        for stream in streams:
+            stream.synchronize()
 
     def close(self) -> None:
+        for stream in self._streams:
+            stream.synchronize()
         self.memory = None
-        self._stream.cancel()
+        self._call.cancel()
 
 
 class RegionPool:

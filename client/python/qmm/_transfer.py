@@ -68,6 +68,7 @@ class Transfer:
     def place(self, region: Region | None) -> None:
         """Completes the request, for the first time or anew."""
         self._region = region
+        pieces: list[tuple[int, Raw]] = []
         offset = 0
 
         def allot(region_slice: Message, region: Region, size: int) -> None:
@@ -84,7 +85,7 @@ class Transfer:
             if region is None or not len(raw) or (region.gpu and not _arrays.is_tensor(raw)):
                 buffer.data = _arrays.on_host(raw).tobytes()
             else:
-                region.write(offset, raw)
+                pieces.append((offset, raw))
                 allot(buffer.slice, region, len(raw))
         for message, field, size in self._outputs:
             if region is not None:
@@ -92,7 +93,7 @@ class Transfer:
             elif message.HasField(field):
                 message.ClearField(field)
         if region is not None:
-            region.settle()
+            region.fill(pieces)
 
     def receive(self, buffer: Message, spec: Spec) -> Any:
         if self._region is not None and buffer.HasField("slice"):

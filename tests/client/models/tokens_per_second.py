@@ -31,6 +31,10 @@ def check_device_memory(shared, inline):
     shared.put_weights("check", torch.randn(384, 512, device="cuda"), "fp8_row")
     for rows in (1, 3000, 7):
         x = torch.randn(rows, 512, device="cuda", dtype=torch.bfloat16)
+        first = shared.gemm(x, "check")
+        with torch.cuda.stream(torch.cuda.Stream()):  # the region passes from stream to stream
+            shared.gemm(torch.zeros_like(x), "check")
+        assert torch.equal(first.cpu(), inline.gemm(x.cpu(), "check"))
         for call in (
             lambda client, x: client.gemm(x, "check"),
             lambda client, x: client.multi_gemm(x, ["check"] * 2, activations="fp8_row")[1],
@@ -45,8 +49,8 @@ def check_device_memory(shared, inline):
 
 def report(label, model, device):
     prompt = torch.arange(16, device=device)[None]
-    generate(model, prompt, 4)
-    print(f"{label}: {generate(model, prompt, 48)[1]:.1f} tokens/s", flush=True)
+    generate(model, prompt, 2)
+    print(f"{label}: {generate(model, prompt, 10)[1]:.1f} tokens/s", flush=True)
 
 
 def main(program, device):
