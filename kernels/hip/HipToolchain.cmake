@@ -8,14 +8,18 @@ if(NOT QMM_HIP)
   return()
 endif()
 
-set(rocm_roots ${ROCM_PATH} $ENV{ROCM_PATH} /opt/rocm)
-find_path(QMM_HIP_INCLUDE_DIR hip/hip_runtime_api.h HINTS ${rocm_roots} PATH_SUFFIXES include)
-find_library(QMM_HIP_LIBRARY amdhip64 HINTS ${rocm_roots} PATH_SUFFIXES lib)
-if(NOT QMM_HIP_INCLUDE_DIR OR NOT QMM_HIP_LIBRARY)
+# The library must come from the same installation as the headers, whose structs differ by release.
+find_path(QMM_HIP_INCLUDE_DIR hip/hip_runtime_api.h
+  HINTS ${ROCM_PATH} ENV ROCM_PATH /opt/rocm PATH_SUFFIXES include)
+if(QMM_HIP_INCLUDE_DIR)
+  cmake_path(GET QMM_HIP_INCLUDE_DIR PARENT_PATH rocm)
+  find_library(QMM_HIP_LIBRARY amdhip64 PATHS ${rocm} PATH_SUFFIXES lib
+    lib/${CMAKE_LIBRARY_ARCHITECTURE} lib64 NO_DEFAULT_PATH)
+endif()
+if(NOT QMM_HIP_LIBRARY)
   set(hip_missing "no HIP runtime was found; install ROCm 7 and set ROCM_PATH, or libamdhip64-dev")
   return()
 endif()
-cmake_path(GET QMM_HIP_INCLUDE_DIR PARENT_PATH rocm)
 
 if(CMAKE_HIP_COMPILER)
   set(QMM_HIP_COMPILER ${CMAKE_HIP_COMPILER} CACHE FILEPATH "The Clang that compiles HIP")
@@ -76,13 +80,14 @@ function(qmm_compile_hip source object_variable)
   set(object ${CMAKE_CURRENT_BINARY_DIR}/${name}.o)
   set(code_object ${PROJECT_BINARY_DIR}/hip/${name}.hsaco)
   # The system's own folder is left out, as naming it breaks the C++ library's #include_next.
-  set(absl "$<FILTER:$<TARGET_PROPERTY:absl::status,INTERFACE_INCLUDE_DIRECTORIES>,EXCLUDE,^/usr/include/?$>")
+  set(folders "${QMM_HIP_INCLUDE_DIR};$<TARGET_PROPERTY:absl::status,INTERFACE_INCLUDE_DIRECTORIES>")
+  set(folders "$<FILTER:$<REMOVE_DUPLICATES:${folders}>,EXCLUDE,^(/usr/include/?)?$>")
   file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/hip)
   add_custom_command(
     OUTPUT ${object} ${code_object}
     COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${QMM_HIP_COMPILER} ${hip_flags}
       -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/kernels/formats/include
-      "$<$<BOOL:${absl}>:-isystem$<JOIN:$<REMOVE_DUPLICATES:${absl}>,;-isystem>>"
+      "$<$<BOOL:${folders}>:-isystem$<JOIN:${folders},;-isystem>>"
       "-DQMM_DEVICE_HEADER=\"kernels/hip/device.h\"" -MD -MF ${object}.d -c ${source} -o ${object}
     COMMAND ${CMAKE_OBJCOPY} -O binary --only-section=.hip_fatbin ${object} ${object}.bundle
     COMMAND ${QMM_OFFLOAD_BUNDLER} --unbundle --type=o --targets=hipv4-amdgcn-amd-amdhsa--gfx950

@@ -1,3 +1,8 @@
+# Sanitizers cannot follow the lanes' stacks, and the simulator checks kernels' accesses itself.
+if(QMM_SANITIZE)
+  add_compile_options(-fno-sanitize=all)
+endif()
+
 add_subdirectory(sim)
 
 # Sets `copy` to an edited copy of a source file, in a tree of its own named after the mutant.

@@ -64,7 +64,7 @@ class CodeObjectTest(unittest.TestCase):
         loads = count(loop, "global_|buffer_|flat_")
         self.assertEqual((loads, count(loop, "global_load_lds_dwordx4")), (8, 8))
         self.assertEqual([line for line in loop if "vmcnt" in line], ["s_waitcnt vmcnt(6)"])
-        self.assertLess(count(loop, "v_(?!mfma)"), 16)
+        self.assertLess(count(loop, "v_(?!mfma)"), count(loop, "v_mfma"))
 
     def test_scales_are_in_vector_registers(self):
         def check(kernel):

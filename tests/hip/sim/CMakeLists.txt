@@ -1,6 +1,3 @@
-# Sanitizers cannot follow the lanes' stacks, and the simulator checks kernels' accesses itself.
-add_compile_options(-fno-sanitize=all)
-
 # The wave simulator, and the GPU runtime on top of it. What links it compiles kernels for it.
 qmm_library(qmm_wave_simulator
   SOURCES fiber.cc lds.cc memory.cc mfma.cc runtime.cc simulator.cc
