@@ -121,7 +121,6 @@ HWY_INLINE void Multiply(const Source weights, const Tile tile) {
     const int64_t end = step + block_steps;
     do {
       const float* a = tile.words + step * Source::kWords;
-      // The next tile's rows follow this one's, and one tile's steps cover them.
       weights.template FetchAhead<kRows>(step, tile);
       HWY_UNROLL(8)
       for (int first = 0; first < Source::kWords; first += Source::kWordsTogether) {
@@ -190,12 +189,12 @@ bool StoreOperands(const Piece<float>& x, int count, float gain, int64_t stride,
   for (int i = 0; i < count; i += 2 * kLanes) {
     Floats operands[2];
     for (int half = 0; half < 2; ++half) {
-      const Floats rounded = RoundToBF16(hn::Load(kF32, &x[i + half * kLanes]));
-      const Floats magnitude = hn::Abs(rounded);
+      const Floats value = hn::Load(kF32, &x[i + half * kLanes]);
+      const Floats magnitude = hn::Abs(value);  // before rounding, which takes the least to zero
       const auto tiny = hn::And(hn::Gt(magnitude, hn::Zero(kF32)),
                                 hn::Lt(magnitude, hn::Set(kF32, kSmallestTame)));
       wild = hn::Or(wild, hn::Or(tiny, hn::Gt(magnitude, hn::Set(kF32, kLargestTame))));
-      operands[half] = hn::Mul(rounded, hn::Set(kF32, gain));
+      operands[half] = hn::Mul(RoundToBF16(value), hn::Set(kF32, gain));
     }
     float* at = to + i / kChunk * stride + i % kChunk / Arithmetic::kOperandsPerWord;
     if constexpr (Arithmetic::kOperandsPerWord == 1) {

@@ -140,6 +140,15 @@ TEST_P(CpuGemm, DenseActivationsAtTheEndsOfTheirRange) {
   }
 }
 
+// These values are too small even for BF16's subnormals.
+TEST_P(CpuGemm, TheSmallestCodesUnderTheSmallestScale) {
+  HostMatrix a = Constant(Format::kMxFp8, 1, 32, 0x1p-9f);
+  HostMatrix b = Constant(Format::kMxFp8, 1, 32, 1.0f);
+  SetScale(a, 0, 0x1p-127f);
+  SetScale(b, 0, 0x1p127f);
+  ExpectWithinBounds(a, b);
+}
+
 TEST_P(CpuGemm, AZeroBlockUnderTheLargestScalesAddsNothing) {
   HostMatrix a = Constant(Format::kMxFp8, 1, 64, 1.0f);
   HostMatrix b = a;
