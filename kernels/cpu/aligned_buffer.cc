@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <new>
 
+#include "kernels/cpu/host.h"
+
 namespace qmm::cpu {
 
 void* AllocateAligned(int64_t bytes) {
@@ -22,6 +24,10 @@ void* AllocateAligned(int64_t bytes) {
 void AlignedBuffer::Reserve(int64_t bytes) {
   if (bytes <= capacity()) return;
   data_.reset();
+  // Linux grants more than it has and kills the process that uses it, and padding can make weights
+  // many times their size on the wire. Asking takes long enough that small buffers do not.
+  constexpr int64_t kLargestUnchecked = 64 << 20;
+  if (bytes > kLargestUnchecked && bytes > AvailableMemory()) throw std::bad_alloc();
   data_.reset(AllocateAligned(bytes));
   capacity_ = bytes;
 }

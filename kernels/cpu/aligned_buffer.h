@@ -12,7 +12,8 @@ void* AllocateAligned(int64_t bytes);
 
 class AlignedBuffer {
  public:
-  // Keeps the memory that it has if that is enough, and its contents only then.
+  // Keeps the memory that it has if that is enough, and its contents only then. Throws
+  // std::bad_alloc, also for more than the machine or the container has left.
   void Reserve(int64_t bytes);
 
   int64_t capacity() const { return data_ == nullptr ? 0 : capacity_; }

@@ -7,6 +7,8 @@
 
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
+#include "kernels/cpu/aligned_buffer.h"
+#include "kernels/cpu/host.h"
 #include "kernels/cpu/kernels.h"
 #include "tests/conformance/data.h"
 #include "tests/cpu/product.h"
@@ -16,6 +18,7 @@ namespace {
 constexpr int64_t kNever = std::numeric_limits<int64_t>::max();
 std::atomic<int64_t> allocations = 0;
 std::atomic<int64_t> failing_allocation = kNever;
+std::atomic<int64_t> last_aligned_bytes = 0;
 
 bool NextAllocationFails() { return allocations++ == failing_allocation; }
 
@@ -26,6 +29,7 @@ bool NextAllocationFails() { return allocations++ == failing_allocation; }
 extern "C" {
 int __real_posix_memalign(void** data, size_t alignment, size_t bytes);
 int __wrap_posix_memalign(void** data, size_t alignment, size_t bytes) {
+  last_aligned_bytes = bytes;
   return NextAllocationFails() ? ENOMEM : __real_posix_memalign(data, alignment, bytes);
 }
 void* __real__Znwm(size_t bytes);
@@ -59,6 +63,14 @@ TEST(Arguments, AnUnknownTargetIsRefusedWithTheChoices) {
   EXPECT_EQ(status.code(), absl::StatusCode::kInvalidArgument);
   EXPECT_THAT(status.ToString(), HasSubstr("\"mmx\\n\""));
   EXPECT_THAT(status.ToString(), HasSubstr(std::string(SupportedKernels().back().name)));
+}
+
+// Linux might grant it, and kill the process once it was written.
+TEST(Memory, MoreThanIsAvailableIsNeverAskedFor) {
+  const int64_t bytes = 4 * AvailableMemory() + (1 << 30);
+  AlignedBuffer buffer;
+  EXPECT_THROW(buffer.Reserve(bytes), std::bad_alloc);
+  EXPECT_LT(last_aligned_bytes, bytes);
 }
 
 class Allocations : public testing::Test {
