@@ -24,6 +24,53 @@ Struct Widen(const Struct* theirs) {
   return ours;
 }
 
+// The sizes of the growing structs that plugins fill, when ABI version 1 was first released. The
+// least that a reader accepts is this, and not sizeof, which would shut out older plugins.
+template <typename Struct>
+inline constexpr size_t kFirstSize = Struct::only_the_structs_below_have_one;
+template <>
+inline constexpr size_t kFirstSize<QmmPluginInfo> = 88;
+template <>
+inline constexpr size_t kFirstSize<QmmBackendApi> = 168;
+template <>
+inline constexpr size_t kFirstSize<QmmBackendInfo> = 64;
+template <>
+inline constexpr size_t kFirstSize<QmmOpApi> = 64;
+template <>
+inline constexpr size_t kFirstSize<QmmQuantizeOptions> = 40;
+template <>
+inline constexpr size_t kFirstSize<QmmQuantizeSegment> = 152;
+template <>
+inline constexpr size_t kFirstSize<QmmGemmSegment> = 152;
+
+template <typename Struct>
+bool IsWhole(const Struct* theirs) {
+  return theirs != nullptr && theirs->struct_size >= kFirstSize<Struct>;
+}
+
+// The conversions below are casts, so the two sides must number their enumerations alike.
+static_assert(Format{QMM_FORMAT_DENSE} == Format::kDense &&
+              Format{QMM_FORMAT_FP8_TENSOR} == Format::kFp8Tensor &&
+              Format{QMM_FORMAT_FP8_ROW} == Format::kFp8Row &&
+              Format{QMM_FORMAT_FP8_1X128} == Format::kFp8_1x128 &&
+              Format{QMM_FORMAT_FP8_128X128} == Format::kFp8_128x128 &&
+              Format{QMM_FORMAT_MXFP8} == Format::kMxFp8 &&
+              Format{QMM_FORMAT_MXFP4} == Format::kMxFp4 &&
+              Format{QMM_FORMAT_NVFP4} == Format::kNvFp4 &&
+              Format{QMM_FORMAT_NVFP4_16X16} == Format::kNvFp4_16x16);
+static_assert(DType{QMM_DTYPE_F32} == DType::kF32 && DType{QMM_DTYPE_F16} == DType::kF16 &&
+              DType{QMM_DTYPE_BF16} == DType::kBF16);
+static_assert(Memory{QMM_MEMORY_HOST} == Memory::kHost &&
+              Memory{QMM_MEMORY_PINNED} == Memory::kPinned &&
+              Memory{QMM_MEMORY_DEVICE} == Memory::kDevice);
+static_assert(MxScaleRule{QMM_MX_SCALE_FLOOR} == MxScaleRule::kFloor &&
+              MxScaleRule{QMM_MX_SCALE_RCEIL} == MxScaleRule::kRceil &&
+              MxScaleRule{QMM_MX_SCALE_EVEN} == MxScaleRule::kEven);
+static_assert(DeviceKind{QMM_DEVICE_CPU} == DeviceKind::kCpu &&
+              DeviceKind{QMM_DEVICE_CUDA} == DeviceKind::kCuda &&
+              DeviceKind{QMM_DEVICE_HIP} == DeviceKind::kHip &&
+              DeviceKind{QMM_DEVICE_OTHER} == DeviceKind::kOther);
+
 inline QmmBuffer ToC(Buffer buffer) { return {buffer.data, static_cast<QmmMemory>(buffer.memory)}; }
 inline Buffer FromC(QmmBuffer buffer) { return {buffer.data, static_cast<Memory>(buffer.memory)}; }
 
@@ -80,14 +127,14 @@ static_assert(sizeof(QuantizeStats) == sizeof(QmmQuantizeStats) &&
 
 inline QuantizeSegment FromC(const QmmQuantizeSegment& segment) {
   return {.input = FromC(segment.input),
-          .options = FromC(*segment.options),
+          .options = FromC(Widen(segment.options)),
           .output = FromC(segment.output),
           .stats = reinterpret_cast<QuantizeStats*>(segment.stats)};
 }
 
 inline GemmSegment FromC(const QmmGemmSegment& segment) {
   return {.a = FromC(segment.a),
-          .quantize = FromC(*segment.quantize),
+          .quantize = FromC(Widen(segment.quantize)),
           .bias = FromC(segment.bias),
           .output = FromC(segment.output)};
 }
@@ -113,13 +160,27 @@ class ArgsView {
   QmmArgs args_;
 };
 
+// The code that `body` returns, or one for what it throws.
+template <typename Body>
+QmmCode Contain(QmmError* error, Body body) noexcept {
+  try {
+    return body();
+  } catch (const std::bad_alloc&) {
+    return qmmFail(error, QMM_RESOURCE_EXHAUSTED, "out of host memory");
+  } catch (const std::exception& exception) {
+    return qmmFail(error, QMM_INTERNAL, "%s", exception.what());
+  } catch (...) {
+    return qmmFail(error, QMM_INTERNAL, "an exception of unknown type");
+  }
+}
+
 // Calls across the ABI: passes `args` and an error buffer to `function`.
 template <typename Function, typename... Args>
 absl::Status Call(Function function, Args... args) {
   char message[4096];
   message[0] = '\0';
   QmmError error = {message, sizeof message};
-  const QmmCode code = function(args..., &error);
+  const QmmCode code = Contain(&error, [&] { return function(args..., &error); });
   if (code == QMM_OK) return absl::OkStatus();
   const bool known = code > 0 && code <= static_cast<int>(absl::StatusCode::kUnauthenticated);
   message[sizeof message - 1] = '\0';
@@ -130,18 +191,12 @@ absl::Status Call(Function function, Args... args) {
 // Answers a call from across the ABI with the status of `body`, or with what it throws.
 template <typename Body>
 QmmCode Answer(QmmError* error, Body body) noexcept {
-  try {
+  return Contain(error, [&]() -> QmmCode {
     const absl::Status status = body();
     if (status.ok()) return QMM_OK;
     return qmmFail(error, static_cast<QmmCode>(status.code()), "%.*s",
                    static_cast<int>(status.message().size()), status.message().data());
-  } catch (const std::bad_alloc&) {
-    return qmmFail(error, QMM_RESOURCE_EXHAUSTED, "out of host memory");
-  } catch (const std::exception& exception) {
-    return qmmFail(error, QMM_INTERNAL, "%s", exception.what());
-  } catch (...) {
-    return qmmFail(error, QMM_INTERNAL, "an exception of unknown type");
-  }
+  });
 }
 
 }  // namespace qmm::abi

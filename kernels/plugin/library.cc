@@ -24,11 +24,6 @@
 namespace qmm {
 namespace {
 
-// The structs' sizes when ABI version 1 was first released.
-constexpr size_t kFirstPluginInfoSize = offsetof(QmmPluginInfo, op_count) + sizeof(size_t);
-constexpr size_t kFirstBackendApiSize = offsetof(QmmBackendApi, gemm) + sizeof(void*);
-constexpr size_t kFirstOpApiSize = offsetof(QmmOpApi, run) + sizeof(void*);
-
 template <typename... Pieces>
 absl::Status Refuse(const Pieces&... pieces) {
   return absl::FailedPreconditionError(absl::StrCat(pieces...));
@@ -41,11 +36,11 @@ std::string Quote(std::string_view text) {
 }
 
 template <typename Struct>
-absl::StatusOr<Struct> ReadStruct(const Struct* theirs, const char* type, size_t first_size) {
+absl::StatusOr<Struct> ReadStruct(const Struct* theirs, const char* type) {
   if (theirs == nullptr) return Refuse("its ", type, " is null");
-  if (theirs->struct_size < first_size) {
+  if (!abi::IsWhole(theirs)) {
     return Refuse("its ", type, " is too short: struct_size is ", theirs->struct_size,
-                  ", and must be at least ", first_size);
+                  ", and must be at least ", abi::kFirstSize<Struct>);
   }
   return abi::Widen(theirs);
 }
@@ -59,11 +54,10 @@ absl::Status CheckName(const char* name, const char* type, const char* punctuati
 
 template <typename Api>
 absl::StatusOr<std::vector<Api>> ReadTables(const Api* const* tables, size_t count,
-                                            const char* type, size_t first_size,
-                                            const char* punctuation) {
+                                            const char* type, const char* punctuation) {
   std::vector<Api> apis;
   for (size_t i = 0; i < count; ++i) {
-    QMM_ASSIGN_OR_RETURN(const Api api, ReadStruct(tables ? tables[i] : nullptr, type, first_size));
+    QMM_ASSIGN_OR_RETURN(const Api api, ReadStruct(tables ? tables[i] : nullptr, type));
     QMM_RETURN_IF_ERROR(CheckName(api.name, type, punctuation));
     apis.push_back(api);
   }
@@ -79,7 +73,7 @@ absl::StatusOr<PluginLibrary> ReadLibrary(const QmmPluginInfo* theirs, VersionCh
   }
   PluginLibrary library;
   QmmPluginInfo& info = library.info;
-  QMM_ASSIGN_OR_RETURN(info, ReadStruct(theirs, "QmmPluginInfo", kFirstPluginInfoSize));
+  QMM_ASSIGN_OR_RETURN(info, ReadStruct(theirs, "QmmPluginInfo"));
   QMM_RETURN_IF_ERROR(CheckName(info.name, "QmmPluginInfo", "_-"));
   for (const char** text : {&info.version, &info.qmm_release, &info.qmm_commit}) {
     if (*text == nullptr) *text = "";
@@ -87,13 +81,12 @@ absl::StatusOr<PluginLibrary> ReadLibrary(const QmmPluginInfo* theirs, VersionCh
   QMM_RETURN_IF_ERROR(
       CheckVersion(check, {info.qmm_release, info.qmm_commit}, {BuildRelease(), BuildCommit()}));
 
-  QMM_ASSIGN_OR_RETURN(library.backends, ReadTables(info.backends, info.backend_count,
-                                                    "QmmBackendApi", kFirstBackendApiSize, "_-"));
+  QMM_ASSIGN_OR_RETURN(library.backends,
+                       ReadTables(info.backends, info.backend_count, "QmmBackendApi", "_-"));
   for (const QmmBackendApi& api : library.backends) {
     if (!api.describe) return Refuse("its back end ", api.name, " needs describe");
   }
-  QMM_ASSIGN_OR_RETURN(library.ops,
-                       ReadTables(info.ops, info.op_count, "QmmOpApi", kFirstOpApiSize, "_-."));
+  QMM_ASSIGN_OR_RETURN(library.ops, ReadTables(info.ops, info.op_count, "QmmOpApi", "_-."));
   for (const QmmOpApi& api : library.ops) {
     if (!api.plan || !api.run) return Refuse("its operation ", api.name, " needs plan and run");
   }

@@ -1,7 +1,5 @@
 #include "kernels/plugin/loaded_backend.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
@@ -9,6 +7,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/cpu/host.h"
 #include "kernels/plugin/abi.h"
 #include "kernels/plugin/status_macros.h"
 #include "kernels/plugin/utf8.h"
@@ -129,7 +128,7 @@ class LoadedStream final : public Stream {
                                        .bias = source.bias ? &bias : nullptr,
                                        .transient = source.transient};
     void* weights = nullptr;
-    int64_t device_bytes = 0;
+    int64_t device_bytes = source.matrix.value_bytes() + source.matrix.scale_bytes();
     QMM_RETURN_IF_ERROR(Call(api_.pack_weights, handle_, &c_source, &weights, &device_bytes));
     return std::make_unique<LoadedWeights>(api_, backend_, weights, device_bytes);
   }
@@ -148,8 +147,7 @@ class LoadedStream final : public Stream {
 
 // Leaves out the formats of later releases, which no caller can ask for.
 absl::StatusOr<BackendInfo> ReadInfo(const QmmBackendInfo* theirs) {
-  if (theirs == nullptr ||
-      theirs->struct_size < offsetof(QmmBackendInfo, pair_count) + sizeof(size_t)) {
+  if (!abi::IsWhole(theirs)) {
     return absl::FailedPreconditionError("describe returned a null or short QmmBackendInfo");
   }
   const QmmBackendInfo given = abi::Widen(theirs);
@@ -201,7 +199,7 @@ class LoadedBackend final : public Backend {
   const BackendInfo& info() const override { return info_; }
 
   absl::StatusOr<int64_t> FreeBytes() override {
-    if (!api_.free_bytes) return int64_t{sysconf(_SC_AVPHYS_PAGES)} * sysconf(_SC_PAGESIZE);
+    if (!api_.free_bytes) return cpu::AvailableMemory();
     int64_t bytes = 0;
     QMM_RETURN_IF_ERROR(Call(api_.free_bytes, handle_, &bytes));
     return bytes;

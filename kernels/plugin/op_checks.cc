@@ -72,6 +72,12 @@ absl::Status CheckApart(const Matrix& output, const Matrix& input) {
   return absl::OkStatus();
 }
 
+absl::Status CheckGlobalScale(const char* field, const Matrix& input) {
+  const float scale = input.global_scale;
+  if (!IsNvFp4(input.format) || (IsFinite(scale) && scale >= 0)) return absl::OkStatus();
+  return Invalid(field, " has the global scale ", scale, "; expected a finite one of 0 or more");
+}
+
 absl::Status CheckOptions(const QuantizeOptions& options) {
   const Format format = options.format;
   if (!IsKnown(format)) return Invalid("the options have an unknown format");
@@ -115,6 +121,7 @@ absl::Status CheckOpDequantize(const BackendInfo& backend, const Matrix& input,
                                const Matrix& output) {
   QMM_RETURN_IF_ERROR(CheckMatrix(backend, "input", input));
   if (input.dense()) return Invalid("input must be quantized");
+  QMM_RETURN_IF_ERROR(CheckGlobalScale("input", input));
   QMM_RETURN_IF_ERROR(CheckServed(backend, input.format));
   QMM_RETURN_IF_ERROR(
       CheckShaped(backend, "output", output, Format::kDense, input.rows, input.cols));
@@ -125,6 +132,7 @@ absl::Status CheckOpGemm(const BackendInfo& backend, const OpWeights& weights,
                          const GemmSegment& segment) {
   const auto& [a, quantize, bias, output] = segment;
   QMM_RETURN_IF_ERROR(CheckShaped(backend, "a", a, a.format, a.rows, weights.cols));
+  QMM_RETURN_IF_ERROR(CheckGlobalScale("a", a));
   QMM_RETURN_IF_ERROR(CheckOptions(quantize));
   if (!a.dense() && quantize.format != Format::kDense) return Invalid("a is quantized already");
   QMM_RETURN_IF_ERROR(CheckServed(backend, FormatPair{segment.a_format(), weights.format}));

@@ -131,8 +131,7 @@ QmmCode CheckLive(const QmmOpCall* call, QmmError* error) {
 // A struct that the operation filled, and the options that it points to.
 template <typename Segment>
 absl::Status CheckFilled(const Segment* segment, const QmmQuantizeOptions* Segment::* options) {
-  if (segment == nullptr || segment->struct_size < sizeof(Segment) || !(segment->*options) ||
-      (segment->*options)->struct_size < sizeof(QmmQuantizeOptions)) {
+  if (!abi::IsWhole(segment) || !abi::IsWhole(segment->*options)) {
     return absl::InternalError("the segment or its options are null, or lack their struct_size");
   }
   return absl::OkStatus();
@@ -156,7 +155,7 @@ absl::Status QuantizeNoRows(HostState& state, QuantizeSegment segment) {
 QmmCode Quantize(const QmmOpCall* call, const QmmQuantizeSegment* given, QmmError* error) {
   return Serve(call, "quantize", Phase::kRun, error, [&](HostState& state) -> absl::Status {
     QMM_RETURN_IF_ERROR(CheckFilled(given, &QmmQuantizeSegment::options));
-    const QuantizeSegment segment = FromC(*given);
+    const QuantizeSegment segment = FromC(abi::Widen(given));
     QMM_RETURN_IF_ERROR(CheckOpQuantize(*state.backend, segment));
     if (segment.input.rows == 0) return QuantizeNoRows(state, segment);
     return state.Finish(state.stream->Quantize({&segment, 1}));
@@ -178,7 +177,7 @@ QmmCode Gemm(const QmmOpCall* call, const char* name, const QmmGemmSegment* give
   return Serve(call, "gemm", Phase::kRun, error, [&](HostState& state) -> absl::Status {
     QMM_RETURN_IF_ERROR(CheckFilled(given, &QmmGemmSegment::quantize));
     QMM_ASSIGN_OR_RETURN(const OpWeights weights, Find(state, name));
-    const GemmSegment segment = FromC(*given);
+    const GemmSegment segment = FromC(abi::Widen(given));
     QMM_RETURN_IF_ERROR(CheckOpGemm(*state.backend, weights, segment));
     if (segment.a.rows == 0) return absl::OkStatus();
     return state.Finish(state.stream->Gemm({.weights = weights.packed, .segments = {&segment, 1}}));

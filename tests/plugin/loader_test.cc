@@ -11,7 +11,9 @@
 #include <string>
 
 #include "kernels/plugin/library.h"
+#include "kernels/plugin/loaded_backend.h"
 #include "kernels/plugin/served.h"
+#include "qmm/plugin.h"
 #include "tests/plugin/status_testing.h"
 
 namespace qmm {
@@ -217,6 +219,21 @@ TEST(Loader, ListsWhatABackEndServes) {
 
   ASSERT_OK_AND_ASSIGN(const StartedBackend newer, LoadBackend("sound", Plugin("sound")));
   EXPECT_TRUE(newer.backend->info().formats.empty());
+}
+
+TEST(Loader, CountsWeightsWhoseSizeABackEndDoesNotGive) {
+  static constexpr QmmBackendInfo kInfo = {.struct_size = sizeof kInfo};
+  constexpr QmmBackendApi kApi = {
+      .struct_size = sizeof kApi,
+      .describe = [](void*) { return &kInfo; },
+      .pack_weights = [](void*, const QmmWeightsSource*, void**, int64_t*, QmmError*) { return 0; },
+      .destroy_weights = [](void*, void*) {},
+      .gemm = [](void*, const QmmGemmBatch*, QmmError*) { return 0; }};
+  ASSERT_OK_AND_ASSIGN(const auto backend, StartBackend(kApi, {}));
+  ASSERT_OK_AND_ASSIGN(const auto stream, backend->CreateStream());
+  ASSERT_OK_AND_ASSIGN(const auto weights,
+                       stream->PackWeights({{.format = Format::kFp8Row, .rows = 3, .cols = 10}}));
+  EXPECT_EQ(weights->device_bytes(), 3 * (10 + 4));
 }
 
 TEST(Export, TurnsExceptionsAndLongMessagesIntoStatuses) {

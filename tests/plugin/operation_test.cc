@@ -5,6 +5,7 @@
 #include <cmath>
 #include <functional>
 #include <map>
+#include <stdexcept>
 #include <string>
 #include <utility>
 #include <vector>
@@ -212,6 +213,12 @@ TEST_F(OperationTest, KeepsMalformedProductsFromTheBackEnd) {
       {[](QmmGemmSegment& s) { s.a.dtype = 0; }, "a has an unknown element type"},
       {[](QmmGemmSegment& s) { s.a.format = 99; }, "a has an unknown format"},
       {[](QmmGemmSegment& s) { s.a.values.memory = QMM_MEMORY_DEVICE; }, "this back end lacks"},
+      {[](QmmGemmSegment& s) {
+         s.a.format = QMM_FORMAT_NVFP4;
+         s.a.scales = s.a.values;
+         s.a.global_scale = NAN;
+       },
+       "a has the global scale nan"},
       {[](QmmGemmSegment& s) { s.output.rows = 1; }, "output is [1, 2]"},
       {[](QmmGemmSegment& s) { s.output.values.data = nullptr; }, "output has a null buffer"},
       {[](QmmGemmSegment& s) { s.output = s.a; }, "overlaps"},
@@ -219,8 +226,18 @@ TEST_F(OperationTest, KeepsMalformedProductsFromTheBackEnd) {
   for (const auto& [change, reason] : cases) {
     EXPECT_TRUE(Fails(multiply(change), StatusCode::kInvalidArgument, reason));
   }
-  EXPECT_TRUE(Fails(multiply([](QmmGemmSegment& s) { s.struct_size = 0; }), StatusCode::kInternal,
+  EXPECT_OK(multiply([](QmmGemmSegment& s) { s.struct_size += 8; }));  // from a later release
+  EXPECT_TRUE(Fails(multiply([](QmmGemmSegment& s) { s.struct_size -= 8; }), StatusCode::kInternal,
                     "struct_size"));
+}
+
+TEST_F(OperationTest, AnExceptionFailsOnlyItsRequest) {
+  const Step throws = [](const QmmOpCall*, QmmError*) -> QmmCode {
+    throw std::invalid_argument("stoi");
+  };
+  EXPECT_TRUE(Fails(PlanScript(throws), StatusCode::kInternal, "scripted: stoi"));
+  EXPECT_TRUE(Fails(RunScript(throws), StatusCode::kInternal, "scripted: stoi"));
+  EXPECT_OK(Call(*swiglu_, SwigluRequest({2, 2})));
 }
 
 TEST_F(OperationTest, MessagesBecomeValidUtf8) {

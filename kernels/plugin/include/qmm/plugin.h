@@ -3,10 +3,13 @@
  *
  * Growth. A struct that starts with `struct_size` only ever gains fields at its end, and crosses
  * the ABI by pointer. Whoever fills one zeroes it first and sets struct_size to its sizeof; the
- * reader takes fields past that size as zero. Every other struct is frozen.
+ * reader takes fields past that size as zero. A new field starts at the old sizeof, never in its
+ * padding. Every other struct is frozen. Enumerations gain values too, so an operation must refuse
+ * an element type that it does not know.
  *
  * Errors. A call returns a QmmCode, and on failure writes a message into the caller's QmmError.
- * No exception or longjmp may leave a call.
+ * No exception or longjmp may leave a call. As a last resort, qmm takes a C++ exception from a call
+ * that has a QmmError for a failure; from any other call, it ends the process.
  *
  * Lifetimes. A plugin is never unloaded, and all that QmmPluginInfo points to must be static. A
  * pointer passed to a call is valid only during that call, unless its comment says otherwise. */
@@ -115,7 +118,7 @@ typedef struct QmmMatrix {
   int64_t cols;
   QmmBuffer values; /* elements or codes */
   QmmBuffer scales;
-  float global_scale; /* NVFP4 only */
+  float global_scale; /* NVFP4 only; after a quantize call, copy it from the stats */
 } QmmMatrix;
 
 typedef uint32_t QmmMxScaleRule;
@@ -192,7 +195,7 @@ typedef struct QmmBackendInfo {
   const char* device;       /* a name for people */
   QmmDeviceKind kind;       /* a CPU back end never sees device memory */
   int32_t ordinal;          /* among the devices of its kind */
-  int32_t streams;          /* how many are worth running at once; 0 means 1 */
+  int32_t streams;          /* how many are worth running at once; a hint, and 0 means 1 */
   const QmmFormat* formats; /* served by quantize and dequantize */
   size_t format_count;
   const QmmFormatPair* pairs; /* served by gemm, which quantizes dense activations itself */
@@ -220,7 +223,7 @@ typedef struct QmmBackendApi {
   void (*destroy)(void* backend);
   /* Required. Called once, and its answer copied. */
   const QmmBackendInfo* (*describe)(void* backend);
-  /* Without it, the host's free memory is reported. */
+  /* Room for weights. Without it, the host memory available to the process is reported. */
   QmmCode (*free_bytes)(void* backend, int64_t* bytes, QmmError* error);
 
   /* Pinned or device memory, aligned to 256 bytes. Both are required unless the kind is CPU. */
@@ -252,7 +255,8 @@ typedef struct QmmBackendApi {
 
   /* All three are required if there are `pairs`. pack_weights is done with the source when it
    * returns. The weights are then read by any of the back end's streams, at once, and destroyed on
-   * any thread after those have synchronized. */
+   * any thread after those have synchronized. `*device_bytes` is what they count against the
+   * server's limit; on entry it is the size of the source's codes and scales. */
   QmmCode (*pack_weights)(void* stream, const QmmWeightsSource* source, void** weights,
                           int64_t* device_bytes, QmmError* error);
   void (*destroy_weights)(void* backend, void* weights);
@@ -289,7 +293,9 @@ typedef struct QmmWeightsInfo {
 
 typedef struct QmmHostApi QmmHostApi;
 
-/* One RunOp request. */
+/* One RunOp request. `plan` and `run` get separate calls, maybe on different threads, and `run`
+ * may never follow, so nothing can be kept between them. A client may change the bytes of an input
+ * at any time, and may send a request again. */
 typedef struct QmmOpCall {
   size_t struct_size;
   const QmmHostApi* host;
@@ -303,7 +309,9 @@ typedef struct QmmOpCall {
   QmmBuffer scratch; /* as reserved, in host memory; aligned to 16 bytes and not cleared */
   QmmDeviceKind device_kind;
   int32_t device_ordinal;
-  void* native_stream; /* or null; work that `run` queues there is waited for */
+  /* Or null. qmm waits for the work that `run` queues there, after `run`. Wait for it yourself
+   * before passing host memory that it writes to a QmmHostApi call. */
+  void* native_stream;
 } QmmOpCall;
 
 /* What qmm does for an operation, on the thread of `plan` or `run` and before that returns. Each
@@ -316,7 +324,8 @@ struct QmmHostApi {
   QmmCode (*find_weights)(const QmmOpCall* call, const char* name, const QmmWeightsInfo** info,
                           QmmError* error);
 
-  /* In `plan` only. Outputs and scratch count against the server's limits. */
+  /* In `plan` only. Outputs and scratch count against the server's limits. Reservations add up to
+   * one block. */
   QmmCode (*declare_output)(const QmmOpCall* call, QmmDType dtype, uint32_t rank,
                             const int64_t* shape, QmmError* error);
   QmmCode (*reserve_scratch)(const QmmOpCall* call, int64_t bytes, QmmError* error);
