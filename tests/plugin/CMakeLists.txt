@@ -21,6 +21,7 @@ endfunction()
 set(examples ${PROJECT_SOURCE_DIR}/docs/examples/plugin)
 add_c_plugin(qmm_example_backend example ${examples}/backend.c)
 add_c_plugin(qmm_example_swiglu swiglu ${examples}/swiglu.c)
+add_c_plugin(qmm_test_probe probe probe_op.c)
 
 foreach(name cpu cuda)
   add_c_plugin(qmm_stand_in_${name} qmm_backend_${name} stand_in.c NAME="${name}")
@@ -70,5 +71,7 @@ endif()
 include(${PROJECT_SOURCE_DIR}/tests/contract/ContractTest.cmake)  # finds QMM_PYTHON
 add_test(NAME install_test COMMAND ${QMM_PYTHON} -B ${CMAKE_CURRENT_SOURCE_DIR}/install_test.py
   ${CMAKE_COMMAND} ${PROJECT_BINARY_DIR} ${settings} ${prefixes})
-set_tests_properties(install_test PROPERTIES TIMEOUT 900
+add_test(NAME run_op_test COMMAND ${QMM_PYTHON} -B ${CMAKE_CURRENT_SOURCE_DIR}/run_op_test.py
+  $<TARGET_FILE:qmm-server> ${plugin_dir} ${PROJECT_BINARY_DIR}/tests/server/qmm.desc)
+set_tests_properties(install_test run_op_test PROPERTIES TIMEOUT 900
   ENVIRONMENT PYTHONPATH=${PROJECT_SOURCE_DIR}/tests/contract:${PROJECT_SOURCE_DIR}/tests/server)
