@@ -261,7 +261,7 @@ class Driver {
     const double rate = point_.load.rate;
     const int64_t sent = point_.send_lag.count();
     const double lag = point_.send_lag.Percentile(90);
-    if (point_.unsent > std::max<int64_t>(sent / 50, 1)) {
+    if (point_.fell_behind()) {
       point_.rate_warning =
           absl::StrCat("could not hold the rate: ", point_.unsent, " of ", sent + point_.unsent,
                        " requests were never sent (this machine is too slow, or --max_in_flight "

@@ -101,7 +101,8 @@ absl::Status Run(Client& client, const Settings& settings, Results& results) {
     if (interrupted || rate <= 0) return std::nullopt;
     const Point& point = measure({.rate = rate});
     if (interrupted) return std::nullopt;
-    return point.requests() != 0 && point.error_count() == 0 && point.rate_warning.empty() &&
+    // Sending late does not rule a rate out, since the latencies include it.
+    return point.requests() != 0 && point.error_count() == 0 && !point.fell_behind() &&
            point.latency.Percentile(99) <= *results.max_p99_micros;
   });
   return absl::OkStatus();

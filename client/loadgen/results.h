@@ -1,6 +1,7 @@
 // What a run measured. A request is one call, or a preset's whole chain of them.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -39,6 +40,7 @@ struct Point {
     for (const auto& [code, failures] : errors) count += failures.count;
     return count;
   }
+  bool fell_behind() const { return unsent > std::max<int64_t>(send_lag.count() / 50, 1); }
   // Over batches. An average over calls would count each batch once for every call in it.
   double mean_batch() const { return batches > 0 ? calls() / batches : 0; }
   double mean_batch_rows() const { return batches > 0 ? batch_rows / batches : 0; }

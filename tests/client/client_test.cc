@@ -121,8 +121,10 @@ TEST_F(ClientTest, AnAbandonedCallsOutputIsNotGivenOutAgainWhileTheServerMayWrit
     ScaledGemmRequest request = Product(x, "w");
     request.output = client_->Allocate(16, Placement::kShared).value();
     const std::byte* abandoned = request.output.data();
-    const CallOptions brief = {.timeout = absl::Milliseconds(200), .transport = transport};
-    EXPECT_FALSE(client_->ScaledGemm(std::move(request), brief).ok());
+    CallHandle call;
+    auto answer = StartProduct(*client_, std::move(request), {.transport = transport}, &call);
+    call.Cancel();
+    EXPECT_FALSE(answer.get().ok());
     auto next = std::async([&] {
       std::vector<Bytes> all(8);
       for (Bytes& bytes : all) bytes = client_->Allocate(16, Placement::kShared).value();

@@ -134,6 +134,13 @@ class LoadgenTest(unittest.TestCase):
         self.assertIsNone(report["search"]["rate"])
         self.assertEqual([point["rate"] for point in report["points"][:3]], [800, 400, 200])
 
+    def test_a_search_reports_the_highest_rate_that_held(self):
+        with serve("--batch_delay=20ms") as server:
+            report = self.load(server, "--max_p99=1m", "--rate=40", "--max_in_flight=1")
+        # One call at a time can be sent at most 50 times a second, and a short run adds a little.
+        self.assertLess(report["search"]["rate"], 60)
+        self.assertIn(report["search"]["rate"], [point["rate"] for point in report["points"]])
+
     def test_a_killed_client_frees_its_regions(self):
         with serve_mock() as server:
             process = self.start(server.address, "--transport=shm,device", "--duration=10m")
