@@ -1,8 +1,8 @@
 qmm_library(qmm_client
   SOURCES
     src/address.cc src/attempt.cc src/call.cc src/catalog.cc src/client.cc src/connection.cc
-    src/device_mapping.cc src/dispatcher.cc src/host_mapping.cc src/region.cc src/reply_reader.cc
-    src/request_writer.cc src/scheduler.cc src/tensor.cc
+    src/device_mapping.cc src/dispatcher.cc src/event_loop.cc src/host_mapping.cc src/region.cc
+    src/reply_reader.cc src/request_writer.cc src/scheduler.cc src/tensor.cc
   DEPS qmm_formats absl::status absl::statusor absl::strings absl::time)
 target_link_libraries(qmm_client PRIVATE
   qmm_proto gRPC::grpc++ absl::synchronization Threads::Threads ${CMAKE_DL_LIBS})

@@ -47,7 +47,7 @@ ABSL_FLAG(absl::Duration, duration, absl::Seconds(10), "Measured time at each po
 
 ABSL_FLAG(absl::Duration, timeout, absl::Seconds(60), "Each call's deadline");
 ABSL_FLAG(int, max_attempts, 8, "Attempts at each call; 1 shows every refusal as an error");
-ABSL_FLAG(int, connections, 2, "Connections to each server");
+ABSL_FLAG(int, connections, 4, "The most connections to each server");
 ABSL_FLAG(int, threads, 0, "Threads that receive answers; 0 chooses by the machine");
 
 ABSL_FLAG(double, verify_budget, 0.02,

@@ -28,6 +28,9 @@ absl::Status Check(const ClientOptions& options) {
                               "connections: expected 1 to 256"));
   QMM_RETURN_IF_ERROR(
       require(options.threads >= 0 && options.threads <= 256, "threads: expected 0 to 256"));
+  QMM_RETURN_IF_ERROR(
+      require(options.spin >= absl::ZeroDuration() && options.spin <= absl::Seconds(1),
+              "spin: expected 0 to 1 s"));
   QMM_RETURN_IF_ERROR(require(options.max_attempts >= 1, "max_attempts: expected at least 1"));
   QMM_RETURN_IF_ERROR(require(std::min(options.timeout, options.upload_timeout) > absl::Seconds(0),
                               "timeout and upload_timeout: expected positive durations"));
@@ -58,13 +61,11 @@ CallHandle Start(Session& session, client::Request request, Client::Callback<Res
                              });
 }
 
-// Waking a sleeping thread can take longer than a small product, so a caller first spins for
-// about as long as one takes, if there are cores to spare.
-void Await(const std::atomic<bool>& ready) {
-  static const int kMaxSpinners = static_cast<int>(std::thread::hardware_concurrency() / 4);
+// Waking a sleeping thread can take longer than a small product, so a caller spins first.
+void Await(const std::atomic<bool>& ready, absl::Duration spin) {
   static std::atomic<int> spinners = 0;
-  if (++spinners <= kMaxSpinners) {
-    const auto until = std::chrono::steady_clock::now() + std::chrono::microseconds(400);
+  if (++spinners <= client::SpareCores()) {
+    const auto until = std::chrono::steady_clock::now() + absl::ToChronoNanoseconds(spin);
     while (!ready && std::chrono::steady_clock::now() < until) std::this_thread::yield();
   }
   --spinners;
@@ -88,7 +89,7 @@ absl::StatusOr<Result> Run(Session& session, client::Request request, CallOption
     mailbox->ready.notify_one();
   };
   Start<Result>(session, std::move(request), deliver, std::move(options));
-  Await(mailbox->ready);
+  Await(mailbox->ready, session.options.spin);
   return std::move(mailbox->result);
 }
 

@@ -260,7 +260,7 @@ struct Lane {
 
 struct Dispatcher::State {
   State(const ClientOptions& options, const Address& address)
-      : single_server(address.single), loop(options.threads) {
+      : single_server(address.single), loop(options) {
     for (int i = 0; i < 2 * options.connections; ++i) lanes.emplace_back(options, address);
   }
 
@@ -282,9 +282,17 @@ Dispatcher::~Dispatcher() {
 
 Canceller Dispatcher::Send(Dispatch dispatch) {
   State& s = *state_;
-  const bool large = MessageBytes(dispatch.message) > kLargeBytes;
+  const size_t bytes = MessageBytes(dispatch.message);
+  const bool large = bytes > kLargeBytes;
   const size_t turn = s.sent[large].fetch_add(1, std::memory_order_relaxed);
-  Lane& lane = s.lanes[(2 * turn + large) % s.lanes.size()];
+  const int load = EventLoop::LoadOf(bytes);
+  const size_t shares = EventLoop::SharesOf(s.loop.AddLoad(load));
+  Lane& lane = s.lanes[(2 * (s.single_server ? turn % shares : turn) + large) % s.lanes.size()];
+  dispatch.on_answer = [&loop = s.loop, load,
+                        on_answer = std::move(dispatch.on_answer)](const Answer& answer) {
+    loop.AddLoad(-load);
+    on_answer(answer);
+  };
   // A stream is cheaper for each call, but stays with one replica and sends in single file.
   const bool streamed = dispatch.transport == Transport::kAuto
                             ? s.single_server && !large

@@ -2,7 +2,7 @@
 // sized, and older releases let them sleep through the first answer after a pause.
 #pragma once
 
-#include <algorithm>
+#include <atomic>
 #include <condition_variable>
 #include <memory>
 #include <mutex>
@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "client/src/scheduler.h"
+#include "client/src/dispatcher.h"
 #include "grpcpp/completion_queue.h"
 
 namespace qmm::client {
@@ -44,31 +44,30 @@ class EventLoop {
     EventLoop& loop_;
   };
 
-  // 0 threads chooses by the machine.
-  explicit EventLoop(int threads) {
-    if (threads == 0) threads = std::clamp<int>(std::thread::hardware_concurrency() / 4, 1, 4);
-    for (int i = 0; i < threads; ++i) {
-      threads_.emplace_back([this] {
-        on_client_thread = true;
-        void* tag = nullptr;
-        for (bool ok = false; queue_.Next(&tag, &ok);) static_cast<Event*>(tag)->Happen(ok);
-      });
-    }
-  }
+  // The load that one thread or one connection carries before another shares it. Spreading less
+  // than this only moves each call to a core whose caches are cold.
+  static constexpr int kShare = 8;
+  static int LoadOf(size_t call_bytes) { return call_bytes > kLargeBytes ? kShare : 1; }
+  static int SharesOf(int load) { return (load + kShare - 1) / kShare; }
 
+  explicit EventLoop(const ClientOptions& options);
   // Waits for every Use to end.
-  ~EventLoop() {
-    std::unique_lock lock(mutex_);
-    unused_.wait(lock, [this] { return uses_ == 0; });
-    queue_.Shutdown();
-    for (std::thread& thread : threads_) thread.join();
-  }
+  ~EventLoop();
+
+  // Keeps count of the calls in flight, by which threads join in. Returns the new load.
+  int AddLoad(int change);
 
  private:
+  void Lead(absl::Duration spin);
+  void Help(int rank);
+
   grpc::CompletionQueue queue_;
-  std::mutex mutex_;
+  std::atomic<int> load_ = 0;
+  std::mutex mutex_;  // guards uses_ and closed_
   std::condition_variable unused_;
+  std::vector<std::condition_variable> wanted_;  // by rank
   int uses_ = 0;
+  bool closed_ = false;
   std::vector<std::thread> threads_;
 };
 

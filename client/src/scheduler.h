@@ -15,6 +15,12 @@ namespace qmm::client {
 // True on the threads that run callbacks, where waiting for a call could wait for ever.
 inline thread_local bool on_client_thread = false;
 
+// How many cores the client may take for granted: a quarter of the machine's.
+inline int SpareCores() {
+  static const int kCores = static_cast<int>(std::thread::hardware_concurrency() / 4);
+  return kCores;
+}
+
 // A thread that runs tasks in the order of their times. Thread-safe.
 class Scheduler {
  public:

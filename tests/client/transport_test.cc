@@ -1,6 +1,7 @@
 // Every way of carrying a call gives the same bits, and the reference's where it defines them.
 #include <algorithm>
 
+#include "absl/strings/str_cat.h"
 #include "client/loadgen/expectation.h"
 #include "kernels/reference/quantize.h"
 #include "tests/client/testing.h"
@@ -44,7 +45,7 @@ class TransportTest : public testing::TestWithParam<Route> {
   loadgen::Random random_;
   std::unique_ptr<ServerProcess> server_ = Start(GetParam().device_runtime);
   std::unique_ptr<Client> client_ =
-      Connect({.address = server_->address(), .transport = GetParam().transport});
+      Connect({.address = server_->address(), .transport = GetParam().transport, .threads = 3});
 };
 
 TEST_P(TransportTest, QuantizeAndDequantizeGiveTheReferencesBits) {
@@ -132,7 +133,8 @@ TEST_P(TransportTest, AGivenOutputIsFilledAndItsNeighboursAreNot) {
     ASSERT_OK_AND_ASSIGN(const TensorResult result, client_->ScaledGemm(request));
     EXPECT_EQ(result.output.values.data(), request.output.data());
     const std::string untouched = Contents(Filled({4}, -1).values);
-    EXPECT_EQ(Contents(rows), untouched + Contents(Filled({4}, 32.5).values) + untouched);
+    EXPECT_EQ(Contents(rows),
+              absl::StrCat(untouched, Contents(Filled({4}, 32.5).values), untouched));
 
     request.output = rows.Slice(16, 12);
     EXPECT_TRUE(

@@ -140,8 +140,9 @@ class StreamCallers : public std::enable_shared_from_this<StreamCallers> {
 absl::StatusOr<loadgen::Histogram> MeasureEcho(const EchoLoad& load) {
   TuneProcess();
   QMM_ASSIGN_OR_RETURN(const auto address, client::Address::Parse(load.address));
+  const int in_flight = load.concurrency * EventLoop::LoadOf(load.request_bytes);
   std::deque<Connection> connections;
-  while (std::ssize(connections) < std::min(load.connections, load.concurrency)) {
+  while (std::ssize(connections) < std::min(load.connections, EventLoop::SharesOf(in_flight))) {
     connections.emplace_back(ClientOptions{}, address);
   }
   const int count = connections.size();
@@ -149,7 +150,8 @@ absl::StatusOr<loadgen::Histogram> MeasureEcho(const EchoLoad& load) {
   Trial trial = {
       {Bytes::Adopt(std::string(load.request_bytes, 'x'))}, start, start + load.duration};
   {
-    EventLoop loop(/*threads=*/0);
+    EventLoop loop(ClientOptions{});
+    loop.AddLoad(in_flight);
     for (int i = 0; i < load.concurrency; ++i) {
       if (!load.streamed) {
         UnaryCaller::Start(loop, connections[i % count], trial);

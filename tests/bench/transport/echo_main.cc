@@ -9,7 +9,7 @@
 ABSL_FLAG(std::string, server, "", "The echo to measure; without it, serve one");
 ABSL_FLAG(uint32_t, bytes, 8192, "The size of each message that this side sends");
 ABSL_FLAG(uint16_t, concurrency, 1, "Callers in the closed loop");
-ABSL_FLAG(uint16_t, connections, 2, "Connections that they share");
+ABSL_FLAG(uint16_t, connections, 4, "Connections that they share");
 ABSL_FLAG(bool, streamed, false, "Send messages on streams, not an RPC for each");
 ABSL_FLAG(absl::Duration, warmup, absl::Milliseconds(300), "Unmeasured time");
 ABSL_FLAG(absl::Duration, duration, absl::Seconds(1), "Measured time");

@@ -196,7 +196,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--seconds", type=float, default=0.5, help="measured time of a round")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--rows", default="", help="run only the rows that contain this text")
-    parser.add_argument("--connections", type=int, default=2, help="of each client")
+    parser.add_argument("--connections", type=int, default=4, help="of each client")
     parser.add_argument("--server_flag", action="append", default=[], help="passed to qmm-server")
     parser.add_argument("--loadgen_flag", action="append", default=[], help="and to qmm-loadgen")
     parser.add_argument("--programs", type=Path, default=Path(__file__).absolute().parent)
