@@ -83,7 +83,7 @@ struct DequantizeJob {
 struct DequantizeParams {
   Format format;
   Form form;
-  DType output_dtype;
+  DType output_dtype = DType::kF32;
   SegmentTable<DequantizeJob> table;
 };
 
@@ -95,9 +95,9 @@ struct ConvertJob {
   void* output;
   const void* bias;  // one row, or null
   Tiling tiling;
-  DType input_dtype;
-  DType output_dtype;
-  DType bias_dtype;
+  DType input_dtype = DType::kF32;
+  DType output_dtype = DType::kF32;
+  DType bias_dtype = DType::kF32;
 };
 
 struct ConvertParams {

@@ -131,7 +131,8 @@ absl::Status RowLauncher::Dequantize(Form form, std::span<const RowTask> tasks) 
 }
 
 absl::Status RowLauncher::Convert(Form form, std::span<const RowTask> tasks) {
-  ConvertParams params = {.form = form};
+  ConvertParams params;
+  params.form = form;
   return LaunchAll(workspace_.stream(), LaunchConvert, params, tasks, [](const RowTask& task) {
     return ConvertJob{.input = task.input.values.data,
                       .output = task.output,
