@@ -32,7 +32,7 @@ inline constexpr std::array<Fp8Tile, 12> kFp8Tiles = {{
     {128, 128, 3, 2, 2, 1, {325, 350}},
     {128, 192, 4, 1, 2, 1, {450, 525}},
     {256, 112, 4, 1, 1, 2, {555, 700}},
-    {256, 128, 4, 1, 1, 2, {620, 700}},
+    {256, 128, 4, 1, 1, 2, {620, 690}},
 }};
 
 // For BF16 by anything. Every tile sums in the same order, given the number of splits.

@@ -82,6 +82,9 @@ absl::StatusOr<Activations> BatchGemm::Stage(const GemmShape& shape, Segments se
   const int64_t row_bytes = widened ? cols * SizeOf(DType::kBF16) : CodeRowBytes(format, cols);
   int64_t scale_row_bytes = sizeof(float);
   if (!HasRowScale(format)) scale_row_bytes = widened ? 0 : ScaleBytes(format, 1, cols);
+  for (const GemmSegment* segment : segments) {
+    QMM_RETURN_IF_ERROR(CheckPadding(segment->a.rows * row_bytes, segment->a));
+  }
   QMM_ASSIGN_OR_RETURN(char* const values, staging_.Take(shape.m * row_bytes));
   QMM_ASSIGN_OR_RETURN(char* const scales, staging_.Take(shape.m * scale_row_bytes));
 

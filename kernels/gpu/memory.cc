@@ -4,6 +4,7 @@
 #include <bit>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "kernels/gpu/runtime.h"
 #include "kernels/plugin/status_macros.h"
 
@@ -11,7 +12,7 @@ namespace qmm::gpu {
 namespace {
 
 constexpr int64_t kSmallestChunk = int64_t{1} << 20;
-// What an arena or a pool keeps at most while idle. The server's default limits stay below it.
+// What an arena or a pool keeps at most while idle.
 constexpr int64_t kMostKept = int64_t{1} << 30;
 
 int64_t SizeClass(int64_t bytes) {
@@ -20,6 +21,13 @@ int64_t SizeClass(int64_t bytes) {
 }
 
 }  // namespace
+
+absl::Status CheckPadding(int64_t padded_bytes, const Matrix& matrix) {
+  if (padded_bytes <= std::max(kMostKept, 8 * matrix.value_bytes())) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      absl::StrCat("a ", matrix.rows, "x", matrix.cols, " operand would take ", padded_bytes,
+                   " bytes once padded to whole tiles; the limit is 1 GiB or 8 times its size"));
+}
 
 absl::StatusOr<Allocation> Allocation::Create(Memory memory, int64_t bytes) {
   QMM_ASSIGN_OR_RETURN(const Buffer buffer, runtime::Allocate(memory, bytes));
@@ -75,8 +83,13 @@ absl::StatusOr<Allocation> BlockPool::Take(int64_t bytes) {
 
 void BlockPool::Return(Allocation block) {
   const int64_t bytes = block.bytes();
+  if (bytes > kMostKept) return;
+  std::vector<Allocation> evicted;  // freed after the lock is released
   const std::lock_guard lock(mutex_);
-  if (idle_bytes_ + bytes > kMostKept) return;
+  while (idle_bytes_ + bytes > kMostKept) {
+    evicted.push_back(std::move(idle_.extract(std::prev(idle_.end())).mapped()));
+    idle_bytes_ -= evicted.back().bytes();
+  }
   idle_bytes_ += bytes;
   idle_.emplace(bytes, std::move(block));
 }

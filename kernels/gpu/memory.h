@@ -14,6 +14,9 @@ namespace qmm::gpu {
 
 inline constexpr int64_t kAllocationAlignment = 256;
 
+// Refuses a matrix so thin that padding it to whole tiles would take far more than its own size.
+absl::Status CheckPadding(int64_t padded_bytes, const Matrix& matrix);
+
 class Allocation {
  public:
   static absl::StatusOr<Allocation> Create(Memory memory, int64_t bytes);

@@ -41,6 +41,7 @@ absl::StatusOr<std::unique_ptr<DeviceWeights>> DeviceWeights::Pack(const Weights
 
   const int64_t packed_bytes = RoundUp(
       arch::PackedWeightsBytes(matrix.format, matrix.rows, matrix.cols), kAllocationAlignment);
+  QMM_RETURN_IF_ERROR(CheckPadding(packed_bytes, matrix));
   const int64_t epilogue_bytes = epilogue.size() * sizeof(float);
   const int64_t bytes = packed_bytes + epilogue_bytes;
   QMM_ASSIGN_OR_RETURN(Allocation block, source.transient

@@ -9,7 +9,7 @@ qmm_library(qmm_conformance_checks
 
 qmm_program(qmm-conformance
   SOURCES batch_test.cc gemm_test.cc hard_cases_test.cc main.cc memory_test.cc quantize_test.cc
-    vectors.cc
+    tiles_test.cc vectors.cc
   DEPS qmm_conformance_checks qmm_safetensors absl::cleanup GTest::gtest)
 target_compile_options(qmm-conformance PRIVATE -O0)
 

@@ -33,7 +33,7 @@ TEST(Fp8Tiles, ManyRowsFillWholeWaves) {
   EXPECT_EQ(Fp8Shape(kRows, 256, 6144), std::pair(128, 96));
   EXPECT_EQ(Fp8Shape(kRows, 1024, 6144), std::pair(128, 192));
   EXPECT_EQ(Fp8Shape(kRows, 1024, 4096), std::pair(256, 128));
-  EXPECT_EQ(Fp8Shape(kBlocks, 1024, 4096), std::pair(128, 128));
+  EXPECT_EQ(Fp8Shape(kBlocks, 4096, 4096), std::pair(256, 128));
 }
 
 TEST(Fp8Tiles, EveryTileServesSomeShape) {
