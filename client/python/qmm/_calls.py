@@ -190,8 +190,9 @@ class Calls:
             raise TypeError("inputs must be a list of arrays")
         call = self._begin("RunOp", options)
         request = call.transfer.request
-        request.name = name
-        request.arguments.update(arguments or {})
+        request.name = _wire.text(name, "name")
+        for key, value in (arguments or {}).items():
+            request.arguments[_wire.text(key, "a key")] = _wire.text(value, f"argument {key!r}")
         for x in inputs:
             call.transfer.send_dense(request.inputs.add(), x)
         return self._run_for_outputs(call)
@@ -214,7 +215,7 @@ class Calls:
         """
         transfer = Transfer("PutWeights")
         header = transfer.request
-        header.name = name
+        header.name = _wire.text(name, "name")
         if isinstance(weights, QuantizedTensor):
             transfer.send_quantized(header.weights.quantized, weights)
         else:

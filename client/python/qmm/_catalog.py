@@ -92,7 +92,7 @@ class Catalog:
 
     def delete(self, name: str, deadline: float) -> bool:
         """Returns whether any replica had the weights."""
-        request = _wire.message_class("DeleteWeightsRequest")(name=name)
+        request = _wire.message_class("DeleteWeightsRequest")(name=_wire.text(name, "name"))
 
         def send(replica: Connection) -> bool:
             try:

@@ -64,10 +64,17 @@ SCALE_LAYOUTS = Names("ScaleLayout", "SCALE_LAYOUT")
 _OPTIONAL_FIELDS = ("static_scale", "amax_limit", "stochastic_seed")
 
 
+def text(value: object, what: str) -> str:
+    """Checks a string here, because protobuf's own error does not say which field it means."""
+    if not isinstance(value, str):
+        raise TypeError(f"{what} must be a str, not {type(value).__name__}")
+    return value
+
+
 def write_options(message: Message, options: str | QuantizeOptions) -> None:
     """Leaves the message absent for plain BF16."""
-    if isinstance(options, str):
-        options = QuantizeOptions(options)
+    if not isinstance(options, QuantizeOptions):
+        options = QuantizeOptions(text(options, "a format"))
     if options.format.lower() != DENSE:
         message.format = FORMATS.number(options.format)
     if options.mx_scale_rule is not None:

@@ -112,6 +112,10 @@ def test_bad_input_names_its_cause(client):
         client.gemm(np.full(8, 1e300), "w")
     with pytest.raises(TypeError, match="complex"):
         client.gemm(np.zeros(8, complex), "w")
+    with pytest.raises(TypeError, match="argument 'k' must be a str, not int"):
+        client.run_op("op", [], {"k": 3})
+    with pytest.raises(TypeError, match="name must be a str, not ndarray"):
+        client.put_weights(normal(4, 8), "w")
     with pytest.raises(TypeError, match="timeot"):
         client.gemm(normal(8), "w", timeot=1)
     for call, code in [
