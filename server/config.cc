@@ -67,7 +67,7 @@ ABSL_FLAG(ByteSize, max_reply_bytes, {256 * kMiB}, "The inline tensors of one re
 ABSL_FLAG(ByteSize, max_queued_bytes, {kGiB},
           "Inline tensors of unanswered calls and unsent replies.");
 ABSL_FLAG(int, max_queued_calls, 4096, "Calls waiting for a stream.");
-ABSL_FLAG(absl::Duration, max_queue_delay, absl::Seconds(30),
+ABSL_FLAG(absl::Duration, max_queue_delay, absl::Seconds(5),
           "The longest predicted wait to admit.");
 ABSL_FLAG(ByteSize, max_resident_bytes, {0},
           "Named weights; 0 is 80% of the device's free memory.");

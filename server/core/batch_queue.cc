@@ -14,6 +14,7 @@ namespace {
 using Seconds = std::chrono::duration<double>;
 using std::chrono::milliseconds;
 
+constexpr std::chrono::seconds kPaceLifetime(5);
 constexpr int64_t kLargeRows = 128;
 constexpr int64_t kLargeBytes = int64_t{4} << 20;
 
@@ -44,10 +45,16 @@ milliseconds RetryAfter(Seconds excess) {
 
 bool IsLarge(const Job& job) { return job.rows >= kLargeRows || job.bytes >= kLargeBytes; }
 
+BatchQueue::Pace BatchQueue::PaceOf(const LaneKey& key) const {
+  const auto found = paces_.find(key);
+  return found == paces_.end() ? Pace{} : found->second;
+}
+
 // The lesser of two estimates, so that one unusual batch does not cause shedding.
-double BatchQueue::Lane::SecondsFor(int64_t job_count, double total_cost) const {
+double BatchQueue::BacklogSeconds(const Lane& lane) const {
+  const Pace pace = PaceOf(lane.key);
   return Seconds(pace.took).count() *
-         std::min(static_cast<double>(job_count) / pace.jobs, total_cost / pace.cost);
+         std::min(static_cast<double>(lane.jobs.size()) / pace.jobs, lane.cost / pace.cost);
 }
 
 LaneKey BatchQueue::KeyOf(const Job& job) const {
@@ -59,17 +66,16 @@ absl::Status BatchQueue::Admit(const Job& job, TimePoint now) const {
     return ShedError({ShedReason::kCalls, kDefaultRetryAfter},
                      absl::StrCat(size_, " calls are waiting (--max_queued_calls)"));
   }
-  if (size_ == 0) return absl::OkStatus();
+  if (size_ == 0 || paces_.empty()) return absl::OkStatus();
   const auto found = index_.find(KeyOf(job));
   if (found == index_.end()) return absl::OkStatus();
-  const Lane& own = *found->second;
-  const double own_seconds = own.SecondsFor(std::ssize(own.jobs), own.cost);
+  const double own_seconds = BacklogSeconds(*found->second);
   if (own_seconds == 0) return absl::OkStatus();
 
   // Lanes take turns, so none of this priority delays the job by more than its own lane does.
   double seconds = 0;
   for (const auto& [key, lane] : index_) {
-    const double backlog = lane->SecondsFor(std::ssize(lane->jobs), lane->cost);
+    const double backlog = BacklogSeconds(*lane);
     if (key.priority < job.priority) seconds += std::min(backlog, own_seconds * kMaxPassedOver);
     if (key.priority == job.priority) seconds += std::min(backlog, own_seconds);
   }
@@ -114,17 +120,23 @@ TimePoint BatchQueue::NextDue(Room room) const {
 }
 
 void BatchQueue::Observe(const Batch& batch, Duration took) {
-  if (!batch.left_jobs_behind) return;
-  const auto found = index_.find(batch.lane);
-  if (found != index_.end()) found->second->pace = {took, std::ssize(batch.jobs), batch.cost};
+  const auto known = paces_.find(batch.lane);
+  const bool comparable = known != paces_.end() && batch.cost >= known->second.cost / 2;
+  if (!batch.left_jobs_behind && !comparable) return;
+  paces_[batch.lane] = {took, std::ssize(batch.jobs), batch.cost,
+                        batch.formed + 4 * took + kPaceLifetime};
 }
 
 void BatchQueue::Sweep(TimePoint now, std::vector<DroppedJob>& dropped) {
+  std::erase_if(paces_, [now](const auto& entry) { return entry.second.stale_at < now; });
   for (auto entry = index_.begin(); entry != index_.end();) {
     const auto lane = (entry++)->second;
+    const Pace pace = PaceOf(lane->key);
+    int64_t waiting = std::ssize(lane->jobs);
     std::erase_if(lane->jobs, [&](const JobPtr& job) {
-      absl::Status status = Viable(*lane, *job, now);
+      absl::Status status = Viable(*job, pace, waiting, now);
       if (status.ok()) return false;
+      --waiting;
       Count(*lane, *job, -1);
       dropped.push_back({job, std::move(status)});
       return true;
@@ -149,14 +161,12 @@ TimePoint BatchQueue::Due(const Lane& lane, Room room) const {
   return can_grow ? lane.jobs.front()->submitted + policy_.delay : TimePoint::min();
 }
 
-absl::Status BatchQueue::Viable(const Lane& lane, const Job& job, TimePoint now) {
+// A job with little time left gives its place up, but only while others can fill the batch.
+absl::Status BatchQueue::Viable(const Job& job, const Pace& pace, int64_t waiting, TimePoint now) {
   QMM_RETURN_IF_ERROR(job.CheckLive(now));
-  const Seconds batch_time(lane.SecondsFor(std::ssize(lane.jobs), lane.cost));
-  if (job.deadline - now < std::min<Seconds>(batch_time, lane.pace.took)) {
-    return ShedError({ShedReason::kDelay, RetryAfter(lane.pace.took)},
-                     "the call could no longer finish before its deadline");
-  }
-  return absl::OkStatus();
+  if (waiting <= pace.jobs || job.deadline - now >= pace.took * 3 / 2) return absl::OkStatus();
+  return ShedError({ShedReason::kDelay, RetryAfter(pace.took)},
+                   "the call is unlikely to finish before its deadline");
 }
 
 std::optional<BatchQueue::Lanes::iterator> BatchQueue::NextLane(TimePoint now, Room room) {
@@ -172,7 +182,8 @@ std::optional<BatchQueue::Lanes::iterator> BatchQueue::NextLane(TimePoint now, R
 }
 
 Batch BatchQueue::TakeBatch(Lane& lane, TimePoint now, std::vector<DroppedJob>& dropped) {
-  Batch batch{.lane = lane.key};
+  Batch batch{.lane = lane.key, .formed = now};
+  const Pace pace = PaceOf(lane.key);
   const bool shared = policy_.batching && !lane.key.launch.empty();
   int64_t bytes = 0;
   for (; !lane.jobs.empty(); lane.jobs.pop_front()) {
@@ -180,7 +191,7 @@ Batch BatchQueue::TakeBatch(Lane& lane, TimePoint now, std::vector<DroppedJob>& 
     const bool fits = shared && batch.rows + job->rows <= policy_.max_rows &&
                       bytes + job->bytes <= policy_.max_bytes;
     if (!batch.jobs.empty() && !fits) break;
-    absl::Status status = Viable(lane, *job, now);
+    absl::Status status = Viable(*job, pace, lane.jobs.size() + batch.jobs.size(), now);
     Count(lane, *job, -1);
     if (!status.ok()) {
       dropped.push_back({std::move(job), std::move(status)});

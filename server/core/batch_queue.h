@@ -24,7 +24,7 @@ struct BatchPolicy {
   int64_t max_bytes = int64_t{32} << 20;
   Duration delay{};  // how long a batch that is not full waits for more jobs
   int64_t max_queued_jobs = 4096;
-  Duration max_wait = std::chrono::seconds(30);
+  Duration max_wait = std::chrono::seconds(5);
   int streams = 1;  // how many batches run at once, for predicting waits
 };
 
@@ -45,6 +45,7 @@ struct Batch {
   int64_t rows = 0;
   double cost = 0;
   bool left_jobs_behind = false;
+  TimePoint formed;
 };
 
 struct DroppedJob {
@@ -75,21 +76,22 @@ class BatchQueue {
   // When Pop next has something to do, unless more is pushed; TimePoint::max() for never.
   TimePoint NextDue(Room room) const;
 
-  // Tells how long a batch took. Only a lane with a backlog learns from it.
+  // Tells how long a batch took. Small batches say little about a backlog, and are ignored.
   void Observe(const Batch& batch, Duration took);
 
-  // Takes out what Pop would drop, wherever it is waiting.
+  // Takes out what Pop would drop, wherever it is waiting, and forgets old observations.
   void Sweep(TimePoint now, std::vector<DroppedJob>& dropped);
   std::vector<JobPtr> TakeAll();
 
   int64_t size() const { return size_; }
 
  private:
-  // The last batch that was cut short by the policy's limits.
+  // A recent full batch of a lane. It outlasts the lane, which overload may empty and refill.
   struct Pace {
     Duration took{};
     int64_t jobs = 1;
     double cost = 1;
+    TimePoint stale_at;
   };
   struct Lane {
     LaneKey key;
@@ -97,15 +99,14 @@ class BatchQueue {
     int64_t rows = 0;
     int64_t bytes = 0;
     double cost = 0;
-    Pace pace;
-
-    double SecondsFor(int64_t job_count, double total_cost) const;
   };
   using Lanes = std::list<Lane>;  // in the order of their turns
 
   LaneKey KeyOf(const Job& job) const;
   TimePoint Due(const Lane& lane, Room room) const;
-  static absl::Status Viable(const Lane& lane, const Job& job, TimePoint now);
+  Pace PaceOf(const LaneKey& key) const;
+  double BacklogSeconds(const Lane& lane) const;
+  static absl::Status Viable(const Job& job, const Pace& pace, int64_t waiting, TimePoint now);
   std::optional<Lanes::iterator> NextLane(TimePoint now, Room room);
   Batch TakeBatch(Lane& lane, TimePoint now, std::vector<DroppedJob>& dropped);
   void Count(Lane& lane, const Job& job, int sign);
@@ -116,6 +117,7 @@ class BatchQueue {
   std::array<Lanes, kPriorityCount> lanes_;  // none is empty
   std::array<int, kPriorityCount> passed_over_{};
   std::map<LaneKey, Lanes::iterator> index_;
+  std::map<LaneKey, Pace> paces_;
   int64_t size_ = 0;
 };
 

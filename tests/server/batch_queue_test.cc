@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <random>
 #include <string>
 
 #include "server/core/errors.h"
@@ -148,31 +149,36 @@ TEST_F(BatchQueueTest, ShedsOnlyWhatWouldWaitBehindTheBacklog) {
   EXPECT_TRUE(queue.Admit(*Gemm('a', 1, Priority::kHigh), kStart).ok());
 }
 
-// In simulated time, a job takes 1 ms, ten arrive in each, and each has 100 ms to finish.
+// In simulated time, ten jobs arrive each millisecond, and one takes a millisecond give or take a
+// fifth. The deadlines range from under three full batches to many.
 TEST_F(BatchQueueTest, KeepsItsGoodputAtTenTimesCapacity) {
-  BatchQueue queue({.max_rows = 8});
-  std::optional<Batch> running;
-  int busy_until = 0;
-  int on_time = 0;
-  int shed_early = 0;
-  constexpr int kTicks = 2000;
-  for (int tick = 0; tick < kTicks; ++tick) {
-    const TimePoint now = kStart + tick * 1ms;
-    for (int i = 0; i < 10; ++i) {
-      const JobPtr job = Gemm('a');
-      job->deadline = now + 100ms;
-      queue.Admit(*job, now).ok() ? queue.Push(job, now) : void(++shed_early);
+  for (const auto timeout : {45ms, 55ms, 200ms}) {
+    BatchQueue queue({.max_rows = 16});
+    std::mt19937 random(1);
+    std::optional<Batch> running;
+    TimePoint busy_until;
+    int on_time = 0;
+    int shed_early = 0;
+    constexpr int kTicks = 3000;
+    for (int tick = 0; tick < kTicks; ++tick) {
+      const TimePoint now = kStart + tick * 1ms;
+      for (int i = 0; i < 10; ++i) {
+        const JobPtr job = Gemm('a');
+        job->deadline = now + timeout;
+        queue.Admit(*job, now).ok() ? queue.Push(job, now) : void(++shed_early);
+      }
+      queue.Sweep(now, dropped_);
+      if (now < busy_until) continue;
+      if (running) {
+        queue.Observe(*running, now - running->formed);
+        for (const JobPtr& job : running->jobs) on_time += now <= job->deadline;
+      }
+      running = queue.Pop(now, {}, dropped_);
+      if (running) busy_until = now + running->rows * (800us + 1us * (random() % 400)) - 500us;
     }
-    if (tick < busy_until) continue;
-    if (running) {
-      queue.Observe(*running, running->rows * 1ms);
-      for (const JobPtr& job : running->jobs) on_time += now <= job->deadline;
-    }
-    running = queue.Pop(now, {}, dropped_);
-    if (running) busy_until = tick + running->rows;
+    EXPECT_GT(on_time, 0.97 * kTicks) << timeout.count();
+    EXPECT_GT(shed_early, 0.9 * 9 * kTicks) << timeout.count();
   }
-  EXPECT_GT(on_time, 0.98 * kTicks);
-  EXPECT_GT(shed_early, 0.98 * 9 * kTicks);
 }
 
 }  // namespace

@@ -15,6 +15,11 @@ def swizzle(scales):
     return padded.reshape(-1, 4, 32, padded.shape[1] // 4, 4).transpose(0, 3, 2, 1, 4).tobytes()
 
 
+def nvfp4_ones(rows, cols, global_scale=1):
+    codes, scales = np.full((rows, cols), 2, np.uint8), np.full((rows, cols // 16), 0x38, np.uint8)
+    return oracle.Quantized("NVFP4", codes, scales, F32(global_scale))
+
+
 def changed(tensor, **fields):
     return wire.quantized(tensor) | fields
 
@@ -41,17 +46,16 @@ def test_an_empty_tensor_has_only_its_smallest_scale(client, fmt, shape):
 
 
 def test_dirty_and_stale_buffers_do_not_show(client):
-    x = np.full((1, 64), 6, F32)
-    assert client.gemm(x, ones(3, 64, "NVFP4"), "NVFP4") == pytest.approx(6 * 64 * 1.03125, 1e-6)
+    assert set(client.gemm(nvfp4_ones(1, 64), nvfp4_ones(3, 64)).flat) == {64}
     for value, rows in enumerate((10, 2, 10), 1):
         assert sums(client.call("ScaledGemm", **product(value, rows))) == {16 * value}
 
 
 def test_fused_shards_keep_their_own_global_scales(client):
-    shards = [oracle.quantize(np.full((2, 16), 6 * g, F32), "NVFP4", g) for g in (1, 2)]
+    shards = [nvfp4_ones(2, 16, global_scale) for global_scale in (1, 2)]
     products = [{"b": wire.operand(shard), "output_dtype": 1} for shard in shards]
     got = client.call("MultiGemm", shared_a=wire.operand(np.ones((1, 16), F32)), products=products)
-    assert [set(wire.array(output).flat) for output in got.outputs] == [{6 * 16}, {6 * 32}]
+    assert [set(wire.array(output).flat) for output in got.outputs] == [{16}, {32}]
 
 
 def test_a_shared_input_gives_the_bits_of_separate_calls(client):

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
+import pytest
 import wire
 from harness import F32, HOLD, Client, connect, fails, ones, product, pushback, sums, wait_until
 
@@ -51,7 +52,9 @@ def test_cancelled_and_expired_calls_leave_the_queue_unlaunched(start):
     cancelled = server.client.start(product(1))
     server.wait_for("qmm_queue_depth", 1)
     cancelled.cancel()
-    fails("DEADLINE_EXCEEDED", "", server.client.start(product(1), timeout=0.05).result)
+    stream = server.client.stream()
+    stream.send(1, scaled_gemm=product(1), timeout_micros=1000)
+    assert stream.finish()[1].error.code == grpc.StatusCode.DEADLINE_EXCEEDED.value[0]
     server.wait_for("qmm_queue_depth", 0)
     server.release()
     held.result()
@@ -71,13 +74,17 @@ def test_a_stream_is_not_read_beyond_its_limit(start):
     assert max(answer.scaled_gemm.stats.batch_requests for answer in answers.values()) == 4
 
 
-def test_unread_replies_count_and_are_freed_when_the_client_stalls(start):
-    server = start("--backend=cpu", "--stall_timeout=1s", "--max_queued_bytes=64MiB")
-    server.client.put("wide", ones(4096, 16))
+@pytest.mark.parametrize("stall_timeout", ["1h", "500ms"])
+def test_unread_replies_count_until_the_client_leaves_or_is_cut_off(start, stall_timeout):
+    server = start("--backend=cpu", f"--stall_timeout={stall_timeout}", "--max_queued_bytes=64MiB")
+    wide = wire.operand(ones(4096, 16))
     stalled = Client(connect(server.address, options=[("grpc.http2.bdp_probe", 0)])).stream()
     for tag in range(100):  # 400 MiB of replies
-        stalled.send(tag, scaled_gemm=product(1, rows=256, weights="wide"))
-    wait_until(lambda: server.metrics()["qmm_queued_bytes"] > 4 << 20)
+        stalled.send(tag, scaled_gemm=product(1, rows=256, b=wide))
+    wait_until(lambda: server.metrics()['qmm_requests_total{code="OK",rpc="ScaledGemm"}'] > 0)
+    if stall_timeout == "1h":
+        wait_until(lambda: server.metrics()["qmm_queued_bytes"] >= 16 << 20)
+        stalled.responses.cancel()
     server.wait_for("qmm_queued_bytes", 0)
     assert server.metrics()["qmm_staging_pool_bytes"] <= 96 << 20
     fails("CANCELLED", "", stalled.finish)
