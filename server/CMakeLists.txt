@@ -4,8 +4,8 @@ find_path(QMM_XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
 # Batching, memory and weights. It knows neither protobuf nor gRPC.
 qmm_library(qmm_server_core
-  SOURCES core/batch_queue.cc core/engine.cc core/errors.cc core/launch.cc core/regions.cc
-          core/scheduler.cc core/staging_pool.cc core/weights.cc
+  SOURCES core/batch_queue.cc core/copy_crew.cc core/engine.cc core/errors.cc core/launch.cc
+          core/regions.cc core/scheduler.cc core/staging_pool.cc core/weights.cc
   DEPS qmm_backend_interface absl::cord Threads::Threads)
 target_include_directories(qmm_server_core SYSTEM PRIVATE ${QMM_XXHASH_INCLUDE_DIR})
 

@@ -91,7 +91,10 @@ absl::Status Layout::CheckOverlaps() {
 void Layout::Bind(std::byte* base, Memory memory, const Rope& request) {
   for (const auto& [target, offset] : places_) *target = {base + offset, memory};
   for (const Arrival& arrival : arrivals_) {
-    request.CopyTo(arrival.received.offset, arrival.received.size, arrival.target->data);
+    engine_.copiers.Run(arrival.received.size, [&](int64_t offset, int64_t bytes) {
+      request.CopyTo(arrival.received.offset + offset, bytes,
+                     static_cast<std::byte*>(arrival.target->data) + offset);
+    });
   }
 }
 

@@ -1,11 +1,14 @@
 // Everything that calls share, from the back end up.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <thread>
 
 #include "absl/status/status.h"
 #include "kernels/plugin/backend.h"
+#include "server/core/copy_crew.h"
 #include "server/core/quota.h"
 #include "server/core/regions.h"
 #include "server/core/scheduler.h"
@@ -42,6 +45,7 @@ struct Engine {
   Quota uploads;
   WeightStore weights;
   RegionTable regions;
+  CopyCrew copiers{std::min<int>(std::thread::hardware_concurrency() / 4, 3)};
   BatchPolicy policy;
   std::unique_ptr<Scheduler> scheduler;
 };

@@ -10,6 +10,9 @@
 namespace qmm::server {
 namespace {
 
+// Two keep the device busy. More would only take calls one by one that could have been a batch.
+constexpr int kMaxSmallBatches = 2;
+
 void Pause() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
@@ -56,6 +59,7 @@ void Scheduler::Stop() {
   if (refusal_.ok()) refusal_ = absl::UnavailableError("the server is shutting down");
   const std::vector<JobPtr> waiting = queue_.TakeAll();
   lock.unlock();
+  changes_.fetch_add(1, std::memory_order_relaxed);
   wake_.notify_all();
   for (const JobPtr& job : waiting) job->Finish(refusal_);
   for (Worker& worker : workers_) {
@@ -93,6 +97,16 @@ void Scheduler::Submit(JobPtr job) {
   lock.unlock();
   changes_.fetch_add(1, std::memory_order_relaxed);
   if (has_room && !watched) wake_.notify_one();
+}
+
+bool Scheduler::TryPrepareOnWorker(const std::function<void()>& prepare) {
+  if (options_.spin == Duration{}) return false;
+  std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock || !spinning_ || errand_ || running_small_ + running_large_ > 0) return false;
+  errand_ = prepare;
+  lock.unlock();
+  changes_.fetch_add(1, std::memory_order_relaxed);
+  return true;
 }
 
 void Scheduler::Inspect(TimePoint now) {
@@ -186,6 +200,12 @@ void Scheduler::Wait(std::unique_lock<std::mutex>& lock) {
     lock.unlock();
     while (changes_.load(std::memory_order_relaxed) == seen && Clock::now() < until) Pause();
     LockEagerly(lock);
+    if (errand_) {
+      lock.unlock();
+      errand_();
+      LockEagerly(lock);
+      errand_ = nullptr;
+    }
     spinning_ = false;
   } else if (due == TimePoint::max()) {
     wake_.wait(lock);
@@ -195,7 +215,7 @@ void Scheduler::Wait(std::unique_lock<std::mutex>& lock) {
 }
 
 BatchQueue::Room Scheduler::room() const {
-  return {.small = running_small_ < options_.policy.streams,
+  return {.small = running_small_ < std::min(options_.policy.streams, kMaxSmallBatches),
           .large = running_large_ < std::ssize(workers_) - 1};
 }
 

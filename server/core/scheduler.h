@@ -32,7 +32,8 @@ class Scheduler {
     std::function<void(const absl::Status&)> on_fault;
   };
 
-  // Up to policy.streams small batches run at once, and large ones always leave them a stream.
+  // There are policy.streams streams, or at least two. Large batches always leave one to small
+  // ones.
   static absl::StatusOr<std::unique_ptr<Scheduler>> Create(Backend& backend, Options options);
   ~Scheduler() { Stop(); }
 
@@ -43,6 +44,10 @@ class Scheduler {
   absl::Status Admit(const Job& job);
   // The job will be finished, perhaps before this returns.
   void Submit(JobPtr job);
+
+  // If the device is idle and a worker is spinning, has that worker call `prepare`, which is brief
+  // and submits a job. Its core has that code in cache, which gRPC's many threads seldom do.
+  bool TryPrepareOnWorker(const std::function<void()>& prepare);
 
   // Drops expired jobs and applies the watchdog. Call it several times a second.
   void Inspect(TimePoint now);
@@ -78,6 +83,7 @@ class Scheduler {
   absl::Status refusal_;  // not OK once the scheduler has stopped or failed
   bool spinning_ = false;
   TimePoint spin_until_;
+  std::function<void()> errand_;  // for the spinning worker; set until it has been run
   int running_small_ = 0;
   int running_large_ = 0;
   TimePoint busy_since_;

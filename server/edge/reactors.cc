@@ -1,6 +1,7 @@
 #include "server/edge/reactors.h"
 
 #include <deque>
+#include <functional>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -13,6 +14,7 @@ namespace qmm::server {
 namespace {
 
 using grpc::ByteBuffer;
+using Lock = std::unique_lock<std::mutex>;
 
 // Takes over a message's slices, so that gRPC gets its memory back as soon as they are staged
 // rather than when the call ends.
@@ -101,6 +103,13 @@ class Reactor : public GrpcReactor, public LiveCalls::Member {
     };
   }
 
+  // Whether a worker has taken `serve` over, for a request that is quick to stage.
+  bool HandedOver(const Received& request, const std::function<void()>& serve) {
+    constexpr size_t kSmallRequestBytes = 64 << 10;
+    return request.rope().size() <= kSmallRequestBytes &&
+           site_.api.engine.scheduler->TryPrepareOnWorker(serve);
+  }
+
   Site& site_;
   const Rpc rpc_;
   grpc::CallbackServerContext& context_;
@@ -121,12 +130,19 @@ class UnaryReactor final : public Reactor<grpc::ServerUnaryReactor> {
   UnaryReactor(Site& site, Rpc rpc, grpc::CallbackServerContext* context, const ByteBuffer* request,
                ByteBuffer* response)
       : Reactor(site, rpc, context) {
-    if (const absl::Status status = Admit(); !status.ok()) {
+    absl::Status status = Admit();
+    if (status.ok() && !request->Valid())
+      status = absl::CancelledError("the request never arrived");
+    if (!status.ok()) {
       End(status);
       return;
     }
-    const auto serve = IsCompute(rpc) ? ServeCompute : ServeControl;
-    serve(site.api, rpc, Received(request).rope(), std::move(caller_), RespondInto(response));
+    const auto received = std::make_shared<Received>(request);
+    const std::function<void()> serve = [this, received, response] {
+      (IsCompute(rpc_) ? ServeCompute : ServeControl)(site_.api, rpc_, received->rope(),
+                                                      std::move(caller_), RespondInto(response));
+    };
+    if (!IsCompute(rpc) || !HandedOver(*received, serve)) serve();
   }
 
   // OnDone and OnCancel are trivial, so as for gRPC's default reactor they need no other thread.
@@ -171,7 +187,7 @@ class UploadReactor final : public Reactor<grpc::ServerReadReactor<ByteBuffer>> 
 };
 
 // A reactor that several threads act on. gRPC never runs a reaction within a call that starts an
-// operation, so those are made with the lock held.
+// operation, so those may be made with the lock held.
 template <typename GrpcReactor>
 class LockedReactor : public Reactor<GrpcReactor> {
  public:
@@ -191,9 +207,9 @@ class LockedReactor : public Reactor<GrpcReactor> {
  protected:
   // The call ends with the first status given, once it is idle.
   void Close(const absl::Status& status) {
-    const std::lock_guard lock(mutex_);
+    Lock lock(mutex_);
     if (!closing_) closing_ = status;
-    Advance();
+    Advance(lock);
   }
 
   // Needs the lock.
@@ -201,8 +217,8 @@ class LockedReactor : public Reactor<GrpcReactor> {
     if (closing_ && !std::exchange(ended_, true)) this->End(*closing_);
   }
 
-  // Starts whatever can start. Needs the lock.
-  virtual void Advance() = 0;
+  // Starts whatever can start, and may release the lock. The reactor may be gone after that.
+  virtual void Advance(Lock& lock) = 0;
 
   std::mutex mutex_;  // guards these, and the subclass's state
   std::optional<absl::Status> closing_;
@@ -226,7 +242,7 @@ class RegionReactor final : public LockedReactor<grpc::ServerWriteReactor<ByteBu
 
  private:
   void OnOpened(const absl::Status& status, Reply reply) {
-    const std::lock_guard lock(mutex_);
+    Lock lock(mutex_);
     opening_ = false;
     if (status.ok()) {
       description_ = ToByteBuffer(reply);
@@ -235,10 +251,10 @@ class RegionReactor final : public LockedReactor<grpc::ServerWriteReactor<ByteBu
     } else {
       closing_ = status;
     }
-    Advance();
+    Advance(lock);
   }
 
-  void Advance() override {
+  void Advance(Lock& /*lock*/) override {
     if (!opening_) EndIfClosing();
   }
 
@@ -255,37 +271,32 @@ class StreamReactor final : public LockedReactor<grpc::ServerBidiReactor<ByteBuf
       Close(status);
       return;
     }
-    const std::lock_guard lock(mutex_);
-    Advance();
+    Lock lock(mutex_);
+    Advance(lock);
   }
 
   void OnReadDone(bool ok) override {
     if (!ok) return Close(absl::OkStatus());
-    const Received request(&request_);
-    const auto bytes = static_cast<int64_t>(request.rope().size());
-    {
-      const std::lock_guard lock(mutex_);
-      if (ended_) return;  // by a drain, which the client will retry
-      ++unanswered_;
-      bytes_ += bytes;
-    }
-    const absl::Status parsed = ServeStreamed(
-        site_.api, request.rope(), caller_, [this, bytes](const absl::Status&, const Reply& reply) {
-          Answer(bytes, ToByteBuffer(reply));
-        });
-    if (!parsed.ok()) site_.api.telemetry.RecordCall({rpc_, caller_.trace_id}, parsed);
-    const std::lock_guard lock(mutex_);
+    const auto request = std::make_shared<Received>(&request_);
+    Lock lock(mutex_);
+    if (ended_) return;  // by a drain, which the client will retry
+    ++unanswered_;
+    bytes_ += static_cast<int64_t>(request->rope().size());
+    lock.unlock();
+
+    // Either way, the next message is read while this one is staged.
+    const std::function<void()> serve = [this, request] { Serve(request->rope()); };
+    const bool handed_over = HandedOver(*request, serve);
+    lock.lock();
     reading_ = false;
-    if (!parsed.ok()) {
-      --unanswered_;
-      closing_ = parsed;
-    }
-    Advance();
+    Advance(lock);
+    if (lock) lock.unlock();
+    if (!handed_over) serve();
   }
 
   void OnWriteDone(bool ok) override {
     StopWaitingForClient();
-    const std::lock_guard lock(mutex_);
+    Lock lock(mutex_);
     writing_ = false;
     bytes_ -= static_cast<int64_t>(unsent_.front().Length());
     unsent_.pop_front();
@@ -293,27 +304,34 @@ class StreamReactor final : public LockedReactor<grpc::ServerBidiReactor<ByteBuf
       broken_ = true;
       closing_ = absl::CancelledError("the client stopped reading");
     }
-    Advance();
+    Advance(lock);
   }
 
  private:
+  void Serve(const Rope& request) {
+    const auto bytes = static_cast<int64_t>(request.size());
+    const absl::Status parsed = ServeStreamed(
+        site_.api, request, caller_, [this, bytes](const absl::Status&, const Reply& reply) {
+          Answer(bytes, ToByteBuffer(reply));
+        });
+    if (parsed.ok()) return;
+    site_.api.telemetry.RecordCall({rpc_, caller_.trace_id}, parsed);
+    Lock lock(mutex_);
+    --unanswered_;
+    closing_ = parsed;
+    Advance(lock);
+  }
+
   void Answer(int64_t request_bytes, ByteBuffer response) {
-    const std::lock_guard lock(mutex_);
+    Lock lock(mutex_);
     --unanswered_;
     bytes_ += static_cast<int64_t>(response.Length()) - request_bytes;
     unsent_.emplace_back().Swap(&response);
-    Advance();
+    Advance(lock);
   }
 
-  void Advance() override {
+  void Advance(Lock& lock) override {
     if (broken_) unsent_.clear();
-    if (!writing_ && !unsent_.empty()) {
-      writing_ = true;
-      StartWaitingForClient();
-      grpc::WriteOptions options;
-      if (unsent_.size() > 1) options.set_buffer_hint();  // so that they share a system call
-      StartWrite(&unsent_.front(), options);
-    }
     const int64_t calls = unanswered_ + std::ssize(unsent_);
     if (!closing_ && !reading_ && calls < site_.max_stream_calls &&
         bytes_ < site_.max_stream_bytes) {
@@ -321,6 +339,14 @@ class StreamReactor final : public LockedReactor<grpc::ServerBidiReactor<ByteBuf
       StartRead(&request_);
     }
     if (calls == 0) EndIfClosing();
+    if (writing_ || unsent_.empty()) return;
+    writing_ = true;
+    StartWaitingForClient();
+    const ByteBuffer* response = &unsent_.front();
+    grpc::WriteOptions options;
+    if (unsent_.size() > 1) options.set_buffer_hint();  // so that they share a system call
+    lock.unlock();                                      // a write may go all the way to the socket
+    StartWrite(response, options);
   }
 
   ByteBuffer request_;

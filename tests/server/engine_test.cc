@@ -81,6 +81,37 @@ TEST_F(EngineTest, LargeJobsLeaveAStreamToSmallOnes) {
   EXPECT_OK(second->status());
 }
 
+TEST_F(EngineTest, ASpinningWorkerPreparesAJobAndThenRunsIt) {
+  ASSERT_OK(engine_.Start({.spin = 1h}));
+  for (int i = 0; i < 20; ++i) {
+    ASSERT_OK(Submit({})->status());
+    std::promise<std::shared_ptr<TestJob>> submitted;
+    const auto prepare = [&, caller = std::this_thread::get_id()] {
+      EXPECT_NE(std::this_thread::get_id(), caller);
+      std::promise(std::move(submitted)).set_value(Submit({}));
+    };
+    auto job = submitted.get_future();
+    while (!engine_.scheduler->TryPrepareOnWorker(prepare)) std::this_thread::yield();
+    EXPECT_OK(job.get()->status());
+  }
+}
+
+TEST(CopyCrew, CoversEveryByteOnce) {
+  CopyCrew crew(2);
+  OnThreads(2, [&](int thread) {
+    for (const int64_t size : {int64_t{0}, int64_t{100}, kMiB + thread, 2 * kMiB - 1}) {
+      std::string bytes(size, '\0');
+      std::atomic<int64_t> covered = 0;
+      crew.Run(size, [&](int64_t offset, int64_t count) {
+        std::memset(bytes.data() + offset, 1, count);
+        covered += count;
+      });
+      EXPECT_EQ(covered, size);
+      EXPECT_EQ(bytes.find('\0'), std::string::npos);
+    }
+  });
+}
+
 TEST_F(EngineTest, TheWatchdogFailsRunningWaitingAndLaterJobs) {
   int faults = 0;
   ASSERT_OK(engine_.Start({.watchdog = 1h, .on_fault = [&](const absl::Status&) { ++faults; }}));

@@ -162,6 +162,8 @@ def test_errors_name_the_field(client, field, fields):
 def test_bytes_that_are_no_request_are_refused(client):
     raw = client.channel.unary_unary("/qmm.v1.QuantizedMatmul/ScaledGemm")
     fails("INVALID_ARGUMENT", "not a valid", raw, b"\x0a\xff\xff\xff\xff\x0f")
+    stream = client.channel.stream_stream("/qmm.v1.QuantizedMatmul/StreamCalls")
+    fails("INVALID_ARGUMENT", "not a valid", list, stream(iter([b"", b"\xff"])))
     fails("INVALID_ARGUMENT", "name", client.put, "x" * 257, FP8)
 
 

@@ -1,0 +1,65 @@
+#include "server/core/copy_crew.h"
+
+#include <algorithm>
+#include <atomic>
+
+namespace qmm::server {
+namespace {
+
+constexpr int64_t kPieceBytes = 64 << 10;
+constexpr int64_t kWorthSharing = 512 << 10;
+
+}  // namespace
+
+struct CopyCrew::Task {
+  Task(int64_t bytes, const CopyPiece& copy) : bytes(bytes), copy(copy) {}
+
+  void TakePieces() {
+    for (int64_t offset = 0; (offset = taken.fetch_add(kPieceBytes)) < bytes;) {
+      const int64_t size = std::min(kPieceBytes, bytes - offset);
+      copy(offset, size);
+      done += size;
+    }
+  }
+
+  const int64_t bytes;
+  const CopyPiece& copy;  // valid until all is done
+  std::atomic<int64_t> taken = 0;
+  std::atomic<int64_t> done = 0;
+};
+
+CopyCrew::CopyCrew(int helpers) {
+  for (int i = 0; i < helpers; ++i) helpers_.emplace_back([this] { Help(); });
+}
+
+CopyCrew::~CopyCrew() {
+  const std::lock_guard lock(mutex_);
+  stopping_ = true;
+  posted_.notify_all();
+}
+
+void CopyCrew::Run(int64_t bytes, const CopyPiece& copy) {
+  if (helpers_.empty() || bytes < kWorthSharing) return copy(0, bytes);
+  const auto task = std::make_shared<Task>(bytes, copy);
+  {
+    const std::lock_guard lock(mutex_);
+    latest_ = task;
+  }
+  posted_.notify_all();
+  task->TakePieces();
+  while (task->done < bytes) std::this_thread::yield();
+}
+
+void CopyCrew::Help() {
+  std::shared_ptr<Task> task;
+  while (true) {
+    std::unique_lock lock(mutex_);
+    posted_.wait(lock, [&] { return stopping_ || latest_ != task; });
+    if (stopping_) return;
+    task = latest_;
+    lock.unlock();
+    task->TakePieces();
+  }
+}
+
+}  // namespace qmm::server

@@ -1,0 +1,37 @@
+// Spreads a large copy over a few threads, as one core moves only a fraction of what memory can.
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace qmm::server {
+
+// Thread-safe.
+class CopyCrew {
+ public:
+  using CopyPiece = std::function<void(int64_t offset, int64_t bytes)>;
+
+  explicit CopyCrew(int helpers);
+  ~CopyCrew();
+
+  // Returns when every byte has been covered once. The caller takes pieces too, so it never waits
+  // for a helper to wake up.
+  void Run(int64_t bytes, const CopyPiece& copy);
+
+ private:
+  struct Task;
+  void Help();
+
+  std::mutex mutex_;
+  std::condition_variable posted_;
+  std::shared_ptr<Task> latest_;  // guarded by mutex_, as is stopping_
+  bool stopping_ = false;
+  std::vector<std::jthread> helpers_;
+};
+
+}  // namespace qmm::server
