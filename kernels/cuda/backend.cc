@@ -18,9 +18,9 @@ absl::Status Gemm(NativeStream stream, const Device& device, const GemmCall& cal
   if (!WidensActivations(shape.pair)) {
     return cuda::LaunchFp8Gemm(stream, call, cuda::ChooseFp8Tile(shape, device.compute_units));
   }
-  return cuda::LaunchMixedGemm(stream, call,
-                               cuda::ChooseMixedTile(shape, call.decode, device.compute_units),
-                               call.decode ? cuda::DecodeSplits(shape.n, shape.k) : 1);
+  return cuda::LaunchMixedGemm(
+      stream, call, cuda::ChooseMixedTile(shape, call.decode, device.compute_units),
+      call.decode ? cuda::DecodeSplits(shape.pair.weights, shape.n, shape.k) : 1);
 }
 
 }  // namespace qmm::gpu::arch

@@ -57,7 +57,7 @@ int ChooseMixedTile(const gpu::GemmShape& shape, bool decode, int multiprocessor
   return 1;
 }
 
-int DecodeSplits(int64_t n, int64_t k) {
+int DecodeSplits(Format weights, int64_t n, int64_t k) {
   // Measured in nanoseconds, with one block on a multiprocessor and with two. One leaves room for
   // the next kernel to fetch its weights early. Clusters leave gaps, so 132 multiprocessors hold
   // fewer than 132 or 264 blocks.
@@ -76,7 +76,9 @@ int DecodeSplits(int64_t n, int64_t k) {
   };
   constexpr Plan kAlone = {112, 390, 2300};
   constexpr Plan kPaired = {224, 700, 4500};
-  return static_cast<int>(splits(cost(kAlone) < cost(kPaired) ? kAlone : kPaired));
+  // FP8 weights wait on memory, not on widening, and need the loads of two blocks in flight.
+  const bool alone = IsFp4(weights) && cost(kAlone) < cost(kPaired);
+  return static_cast<int>(splits(alone ? kAlone : kPaired));
 }
 
 }  // namespace qmm::cuda

@@ -57,6 +57,6 @@ int ChooseMixedTile(const gpu::GemmShape& shape, bool decode, int multiprocessor
 
 // How many blocks share K for a decode request. It fixes the order of sums, so it takes neither M
 // nor the device.
-int DecodeSplits(int64_t n, int64_t k);
+int DecodeSplits(Format weights, int64_t n, int64_t k);
 
 }  // namespace qmm::cuda

@@ -61,13 +61,15 @@ TEST(MixedTiles, GrowWithTheWork) {
 TEST(DecodeSplits, GiveEveryBlockAStep) {
   for (const int64_t n : {1, 4096, 128256}) {
     for (int64_t k = 1; k < 20000; k += 127) {
-      ASSERT_GE(DecodeSplits(n, k), 1);
-      ASSERT_LE(DecodeSplits(n, k), std::min<int64_t>(kMostSplits, CeilDiv(k, gpu::kStepK)));
+      ASSERT_GE(DecodeSplits(Format::kNvFp4, n, k), 1);
+      ASSERT_LE(DecodeSplits(Format::kNvFp4, n, k),
+                std::min<int64_t>(kMostSplits, CeilDiv(k, gpu::kStepK)));
     }
   }
-  EXPECT_EQ(DecodeSplits(6144, 4096), 2);
-  EXPECT_EQ(DecodeSplits(4096, 14336), 7);
-  EXPECT_EQ(DecodeSplits(28672, 4096), 1);
+  EXPECT_EQ(DecodeSplits(Format::kNvFp4, 6144, 4096), 2);
+  EXPECT_EQ(DecodeSplits(Format::kFp8Row, 6144, 4096), 4);
+  EXPECT_EQ(DecodeSplits(Format::kNvFp4, 4096, 14336), 7);
+  EXPECT_EQ(DecodeSplits(Format::kNvFp4, 28672, 4096), 1);
 }
 
 }  // namespace
