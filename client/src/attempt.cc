@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
+#include "client/src/checks.h"
 #include "kernels/plugin/status_macros.h"
 
 namespace qmm::client {
@@ -27,17 +26,25 @@ class InputTaker {
     for (ScaledGemmRequest& product : request.products) (*this)(product);
   }
   void operator()(RunOpRequest& request) {
+    status.Update(CheckText("name", request.name));
+    for (const auto& [key, value] : request.arguments) {
+      status.Update(CheckText("arguments", key));
+      status.Update(CheckText("arguments", value));
+    }
     for (Tensor& input : request.inputs) (*this)(input);
   }
 
   void operator()(std::monostate) {}
-  void operator()(const WeightsRef&) {}
+  void operator()(const WeightsRef& weights) {
+    status.Update(CheckText("weights", weights.name));
+    status.Update(CheckText("weights_digest", weights.digest));
+  }
   void operator()(Tensor& tensor) {
-    Check(tensor.shape);
+    status.Update(CheckShape(tensor.shape));
     Take(tensor.values);
   }
   void operator()(QuantizedTensor& tensor) {
-    Check(tensor.shape);
+    status.Update(CheckShape(tensor.shape));
     Take(tensor.codes);
     Take(tensor.scales);
   }
@@ -45,13 +52,6 @@ class InputTaker {
   absl::Status status;
 
  private:
-  // The wire has no negative extents, so the server could not name the fault.
-  void Check(const Shape& shape) {
-    if (std::ranges::none_of(shape, [](int64_t extent) { return extent < 0; })) return;
-    status.Update(absl::InvalidArgumentError(
-        absl::StrCat("shape: [", absl::StrJoin(shape, ", "), "] has a negative extent")));
-  }
-
   void Take(Bytes& bytes) {
     if (bytes.placement() == Placement::kDevice || session_.regions.Reaches(bytes)) return;
     std::optional<Bytes> copy;

@@ -113,6 +113,10 @@ void Call::OnAnswer(const std::shared_ptr<Attempt>& attempt, const Answer& answe
     return;
   }
   if (claimed()) return;
+  if (answer.shared_fault) {
+    transport_ = Transport::kUnary;  // on which the call gets a verdict of its own
+    return SendAt(absl::InfinitePast());
+  }
   if (attempt->LostRegion() && repairs_left_-- > 0) return SendAt(absl::InfinitePast());
   if (attempt->MayRepair(answer.status) && repairs_left_-- > 0) {
     return session_.repairs.Post([self = shared_from_this(), attempt, failure = Outcome(answer)] {

@@ -35,7 +35,7 @@ class Call : public std::enable_shared_from_this<Call> {
   Session& session_;
   Request request_;
   const CallOptions options_;
-  const Transport transport_;
+  Transport transport_;
   const absl::Time deadline_;
   Callback done_;
   RetryPolicy retry_;

@@ -4,6 +4,7 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "client/src/checks.h"
 #include "client/src/reply_reader.h"
 #include "client/src/request_writer.h"
 #include "google/protobuf/wrappers.pb.h"
@@ -29,6 +30,17 @@ auto PartsOf(PutRequest& request) {
   }
   if (request.bias) parts.emplace_back(Part::kBias, &request.bias->values);
   return parts;
+}
+
+absl::Status CheckUpload(const PutWeightsRequest& request) {
+  absl::Status status = CheckText("name", request.name);
+  if (const auto* dense = std::get_if<Tensor>(&request.weights.source)) {
+    status.Update(CheckShape(dense->shape));
+  } else if (const auto* quantized = std::get_if<QuantizedTensor>(&request.weights.source)) {
+    status.Update(CheckShape(quantized->shape));
+  }
+  if (request.bias) status.Update(CheckShape(request.bias->shape));
+  return status;
 }
 
 Outcome Ask(const Connection& connection, const char* method, WireWriter request,
@@ -75,6 +87,7 @@ absl::Status Catalog::OnEveryReplica(absl::Time deadline, Visit visit) {
 }
 
 absl::StatusOr<WeightsInfo> Catalog::Put(PutWeightsRequest request, absl::Time deadline) {
+  QMM_RETURN_IF_ERROR(CheckUpload(request));
   // What is kept for later must not change, nor hold on to a region.
   for (const auto& [part, bytes] : PartsOf(request)) {
     if (!options_.restore_weights && bytes->placement() != Placement::kDevice) continue;
@@ -114,6 +127,7 @@ absl::StatusOr<WeightsInfo> Catalog::Put(PutWeightsRequest request, absl::Time d
 }
 
 absl::Status Catalog::Delete(const std::string& name, absl::Time deadline) {
+  QMM_RETURN_IF_ERROR(CheckText("name", name));
   const std::lock_guard changing(ChangeMutex(name));
   absl::Status missing;
   bool deleted = false;

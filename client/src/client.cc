@@ -1,10 +1,12 @@
 #include "qmm/client.h"
 
 #include <malloc.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <new>
 #include <thread>
 
 #include "absl/strings/ascii.h"
@@ -48,6 +50,16 @@ absl::Status Check(const ClientOptions& options) {
   }
   return require(tls.certificate_chain.empty() == tls.private_key.empty(),
                  "tls: certificate_chain and private_key go together");
+}
+
+absl::StatusOr<Bytes> AllocatePrivate(size_t size) {
+  // The system may grant more than it has, and end the process when that is touched.
+  const size_t machine_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  std::byte* data = size <= machine_bytes ? new (std::nothrow) std::byte[size] : nullptr;
+  if (data == nullptr) {
+    return absl::ResourceExhaustedError(absl::StrCat("cannot allocate ", size, " bytes"));
+  }
+  return Bytes::Share(data, size, std::shared_ptr<std::byte[]>(data));
 }
 
 template <typename Result>
@@ -183,10 +195,10 @@ absl::StatusOr<Bytes> Client::Allocate(size_t size, std::optional<Placement> pla
   }
   client::RegionPool& regions = session_->regions;
   const absl::Time deadline = session_->Deadline({});
-  if (placement == Placement::kPrivate) return Bytes::Allocate(size);
+  if (placement == Placement::kPrivate) return AllocatePrivate(size);
   if (!placement) {
     std::optional<Bytes> shared = regions.TryShared(size, deadline);
-    return shared ? *std::move(shared) : Bytes::Allocate(size);
+    return shared ? *std::move(shared) : AllocatePrivate(size);
   }
   // Shared memory that the server has lost still serves as private memory; device memory cannot.
   if (placement == Placement::kDevice) regions.DropLost();

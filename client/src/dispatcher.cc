@@ -196,17 +196,15 @@ class CallStream : public std::enable_shared_from_this<CallStream> {
     const uint64_t written_tag = written_tag_;
     lock.unlock();
 
-    const Outcome outcome = ToOutcome(status_, context_);
-    size_t largest = 0;
-    for (const auto& [tag, call] : calls) largest = std::max(largest, call.bytes);
+    Outcome outcome = ToOutcome(status_, context_);
+    if (outcome.status.ok()) {
+      outcome.status = absl::UnavailableError("the stream ended before the call was answered");
+    }
+    // One oversized or malformed message ends a whole stream.
+    const bool shared_fault =
+        absl::IsResourceExhausted(outcome.status) || absl::IsInvalidArgument(outcome.status);
     for (const auto& [tag, call] : calls) {
-      Answer answer = {outcome, nullptr, /*settled=*/tag > written_tag};
-      // An oversized message ends its stream, through no fault of the other calls on it.
-      if (outcome.status.ok() ||
-          (absl::IsResourceExhausted(outcome.status) && call.bytes < largest)) {
-        answer.status = absl::UnavailableError("the stream ended before the call was answered");
-      }
-      call.dispatch.on_answer(answer);
+      call.dispatch.on_answer({outcome, nullptr, /*settled=*/tag > written_tag, shared_fault});
     }
   }
 

@@ -24,7 +24,8 @@ enum class Method { kQuantize = 3, kDequantize, kScaledGemm, kMultiGemm, kRunOp 
 
 struct Answer : Outcome {
   v1::StreamCallsResponse* reply = nullptr;  // when the status is OK; the receiver may gut it
-  bool settled = true;  // false if the server may yet write to the call's outputs
+  bool settled = true;        // false if the server may yet write to the call's outputs
+  bool shared_fault = false;  // whether the status is about some message on the call's stream
 };
 
 struct Dispatch {

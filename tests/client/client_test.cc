@@ -180,6 +180,18 @@ TEST_F(ClientTest, AnOversizedCallFailsAlone) {
   }
 }
 
+TEST_F(ClientTest, ACallThatTheServerCannotParseFailsAlone) {
+  Start({}, {.transport = Transport::kStream, .max_attempts = 1, .connections = 1});
+  const Tensor large = Filled({4096, 16}, 1);  // on the same stream as the bad call
+  EXPECT_OK(Multiply(large));
+  Freeze();
+  auto bad = StartProduct(*client_, Product(large, std::string(32 << 20, 'n')));
+  auto good = StartProduct(*client_, Product(large, "w"));
+  server_->Signal(SIGCONT);
+  EXPECT_FALSE(bad.get().ok());
+  EXPECT_EQ(UniformValue(good.get()).value(), 16);
+}
+
 TEST_F(ClientTest, CarriesOnAfterARestartWithItsWeightsAndSharedTensors) {
   Start();
   const Tensor shared = PlacedCopy(*client_, Filled({1, 16}, 2), Placement::kShared);
@@ -264,6 +276,16 @@ TEST_F(ClientTest, RefusesWhatCouldNeverWork) {
   EXPECT_TRUE(invalid(Multiply({DType::kF32, {1LL << 32, 1LL << 32}}), "shape"));
   EXPECT_TRUE(invalid(Multiply(ones_, {.traceparent = "a\nb"}), "traceparent"));
   EXPECT_TRUE(invalid(client_->AllocateTensor(DType::kF32, {1LL << 40, 1LL << 40}), "shape"));
+  EXPECT_TRUE(invalid(client_->PutWeights({"v", {Tensor{DType::kF32, {-1, 64}}}}), "negative"));
+  for (const char* name : {"caf\xE9", "\x80", "\xC0\x80", "\xED\xA0\x80", "\xF4\x90\x80\x80"}) {
+    EXPECT_TRUE(invalid(client_->ScaledGemm(Product(ones_, name)), "UTF-8"));
+    EXPECT_TRUE(invalid(client_->RunOp({"swiglu", {}, {{"up", name}}}), "UTF-8"));
+    EXPECT_TRUE(invalid(client_->PutWeights(FilledWeights(name, 1, 1, 1)), "UTF-8"));
+    EXPECT_TRUE(Fails(client_->DeleteWeights(name), StatusCode::kInvalidArgument, "UTF-8"));
+  }
+  EXPECT_OK(client_->PutWeights(FilledWeights("\u00E9\u20AC\U0001F600", 1, 1, 1)));
+  EXPECT_EQ(client_->AllocateTensor(DType::kF32, {1 << 20, 1 << 22}).status().code(),
+            StatusCode::kResourceExhausted);
   EXPECT_EQ(client_->Allocate(-1).status().code(), StatusCode::kResourceExhausted);
   EXPECT_EQ(client_->Allocate(9 << 20, Placement::kShared).status().code(),
             StatusCode::kResourceExhausted);
