@@ -81,6 +81,11 @@ std::string RowResult::Verdict() const {
   double worst = HUGE_VAL;
   for (const ShapeResult& shape : shapes) worst = std::min(worst, share(*Ratio(shape)));
   if (worst < kWorstShare) return "missed";
+  // The float32 targets are set against the faster of two libraries.
+  const auto lacks_one = [](const ShapeResult& shape) { return shape.peers.size() < 2; };
+  if (row.comparison == Comparison::kF32Library && std::ranges::any_of(shapes, lacks_one)) {
+    return "1 peer";
+  }
   // A size has no noise to average out: it is a limit on each shape.
   return (row.comparison == Comparison::kWireSize ? worst : share(*mean)) >= 1 ? "met" : "short";
 }

@@ -37,8 +37,8 @@ struct RowResult {
   std::optional<double> Ratio(const ShapeResult& shape) const;
   // The geometric mean, if every shape has a ratio.
   std::optional<double> Ratio() const;
-  // "met"; "short" of the target; "missed", with a shape under 0.8 of it; "failed"; "no peer"; or
-  // nothing, for a row without a target.
+  // "met"; "short" of the target; "missed", with a shape under 0.8 of it; "failed"; "no peer";
+  // "1 peer" of the two that it needs; or nothing, for a row without a target.
   std::string Verdict() const;
 };
 

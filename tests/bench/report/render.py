@@ -102,7 +102,7 @@ def plot(report: Report) -> str:
             parts += [
                 text(left - 8, y, row["label"], 'text-anchor="end"'),
                 f'<rect x="{left}" y="{y - 10}" width="{length:.0f}" height="12" '
-                f'fill="{COLORS[row["verdict"]]}"/>',
+                f'fill="{COLORS.get(row["verdict"], "gray")}"/>',
                 text(left + max(length, per_target) + 6, y, f"{row['ratio']:.2f}x"),
             ]
     line = left + per_target

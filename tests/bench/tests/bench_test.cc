@@ -49,6 +49,11 @@ TEST(RowResult, NeverPassesWithoutEveryMeasurement) {
   EXPECT_EQ(result.Verdict(), "no peer");
   result.shapes[0].failure = absl::InternalError("wrong answer");
   EXPECT_EQ(result.Verdict(), "failed");
+
+  RowResult on_cpu = Measured(Comparison::kF32Library, 1, {2});
+  EXPECT_EQ(on_cpu.Verdict(), "1 peer");
+  on_cpu.shapes[0].peers.push_back({"the other library", 30});
+  EXPECT_EQ(on_cpu.Verdict(), "met");
 }
 
 TEST(Suite, TimesEveryPairOnTheCpuAndEveryFormatOnAGpu) {
