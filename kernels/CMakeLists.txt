@@ -1,5 +1,6 @@
 add_subdirectory(formats)
 add_subdirectory(reference)
+add_subdirectory(host)
 add_subdirectory(plugin)
 add_subdirectory(checkpoint)
 add_subdirectory(cpu)

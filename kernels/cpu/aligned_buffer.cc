@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <new>
 
-#include "kernels/cpu/host.h"
+#include "kernels/host/host.h"
 
 namespace qmm::cpu {
 

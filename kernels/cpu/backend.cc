@@ -11,11 +11,11 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/cpu/aligned_buffer.h"
 #include "kernels/cpu/gemm.h"
-#include "kernels/cpu/host.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/quantize.h"
 #include "kernels/cpu/thread_pool.h"
 #include "kernels/cpu/weights.h"
+#include "kernels/host/host.h"
 #include "kernels/plugin/status_macros.h"
 
 namespace qmm::cpu {

@@ -33,6 +33,5 @@ qmm_library(qmm_plugin_export SOURCES export.cc DEPS qmm_backend_interface qmm_b
 
 qmm_library(qmm_plugin_loader
   SOURCES library.cc loaded_backend.cc loader.cc op_checks.cc operation.cc served.cc utf8.cc
-    ${PROJECT_SOURCE_DIR}/kernels/cpu/host.cc  # for the free memory of a back end that cannot tell
-  DEPS qmm_backend_interface qmm_build_info ${CMAKE_DL_LIBS})
+  DEPS qmm_backend_interface qmm_build_info qmm_host ${CMAKE_DL_LIBS})
 target_compile_definitions(qmm_plugin_loader PRIVATE QMM_BACKEND_DIR="${QMM_BACKEND_DIR}")

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/cpu/host.h"
+#include "kernels/host/host.h"
 #include "kernels/plugin/abi.h"
 #include "kernels/plugin/status_macros.h"
 #include "kernels/plugin/utf8.h"
@@ -199,7 +199,7 @@ class LoadedBackend final : public Backend {
   const BackendInfo& info() const override { return info_; }
 
   absl::StatusOr<int64_t> FreeBytes() override {
-    if (!api_.free_bytes) return cpu::AvailableMemory();
+    if (!api_.free_bytes) return AvailableMemory();
     int64_t bytes = 0;
     QMM_RETURN_IF_ERROR(Call(api_.free_bytes, handle_, &bytes));
     return bytes;

@@ -1,4 +1,4 @@
-#include "kernels/cpu/host.h"
+#include "kernels/host/host.h"
 
 #include <sched.h>
 #include <unistd.h>

@@ -1,4 +1,4 @@
-#include "kernels/cpu/host.h"
+#include "kernels/host/host.h"
 
 #include <sched.h>
 #include <unistd.h>
@@ -14,7 +14,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 
-namespace qmm::cpu {
+namespace qmm {
 namespace {
 
 using Strings = std::vector<std::string>;
@@ -137,4 +137,4 @@ std::string ProcessorName(const std::string& root) {
   return "CPU";
 }
 
-}  // namespace qmm::cpu
+}  // namespace qmm

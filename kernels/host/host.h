@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-namespace qmm::cpu {
+namespace qmm {
 
 // The tightest CPU quota of the process's cgroup (v1 or v2) and its ancestors, in CPUs.
 std::optional<double> CgroupCpuLimit(const std::string& root = "");
@@ -20,4 +20,4 @@ int64_t AvailableMemory(const std::string& root = "");
 // The processor's name for people.
 std::string ProcessorName(const std::string& root = "");
 
-}  // namespace qmm::cpu
+}  // namespace qmm

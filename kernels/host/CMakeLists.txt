@@ -1,0 +1,1 @@
+qmm_library(qmm_host SOURCES host.cc DEPS absl::strings)
