@@ -9,6 +9,7 @@ import unittest
 from pathlib import Path
 
 from code_objects import count, read
+from hazards import hazards
 
 KERNELS = [k for path in Path(os.environ["QMM_CODE_OBJECTS"]).glob("*.hsaco") for k in read(path)]
 
@@ -45,6 +46,40 @@ class CodeObjectTest(unittest.TestCase):
 
         self.assertGreater(len(KERNELS), 45)
         self.each(KERNELS, check)
+
+    def test_arithmetic_is_ieee_as_the_simulators_is(self):
+        nearest_even, keep_subnormals = 0, 3
+
+        def check(kernel):
+            for width in ("32", "16_64"):
+                self.assertEqual(kernel.metadata[f"float_round_mode_{width}"], nearest_even)
+                self.assertEqual(kernel.metadata[f"float_denorm_mode_{width}"], keep_subnormals)
+            self.assertEqual(kernel.metadata["fp16_overflow"], 0)  # to infinity
+            # Nothing changes those modes, truncates, or fuses a multiply with a conversion.
+            self.assertEqual(count(kernel.code, "s_setreg|v_cvt_pkrtz|v_(fma|mad)_mix"), 0)
+
+        self.each(KERNELS, check)
+
+    def test_no_instruction_follows_another_too_soon(self):
+        self.each(KERNELS, lambda kernel: self.assertEqual(list(hazards(kernel.code)), []))
+
+    def test_one_idle_cycle_too_few_is_a_hazard(self):
+        fp8 = "v_mfma_scale_f32_16x16x128_f8f6f4 v[0:3], v[8:15], v[16:23], v[0:3], v4, v4"
+        bf16 = "v_mfma_f32_16x16x32_bf16 v[0:3], v[8:11], v[16:19], 0"
+        load = "global_load_lds_dwordx4 v1, s[4:5]"
+        for first, cycles, later in (
+            (fp8, 12, "v_mul_f32_e32 v5, v3, v6"),
+            (bf16, 8, "global_store_dword v[6:7], v0, off"),
+            ("v_mov_b32_e32 v4, 0x7f7f7f7f", 2, fp8),
+            ("s_mov_b32 m0, s0", 1, load),
+            ("v_readfirstlane_b32 s5, v0", 5, load),
+            ("v_cvt_scalef32_pk_fp4_f32 v0, v1, v2, 1.0", 1, "v_mov_b32_e32 v3, v0"),
+        ):
+            with self.subTest(first):
+                self.assertFalse(list(hazards([first, f"s_nop {cycles - 1}", later])))
+                self.assertTrue(list(hazards([first, *["s_nop 0"] * (cycles - 1), later])))
+        skipped = [bf16, "s_cbranch_scc1 L0", "s_nop 7", "L0:", "v_mov_b32_e32 v4, v0"]
+        self.assertTrue(list(hazards(skipped)))
 
     def test_eight_waves_fit_a_compute_unit(self):
         def check(kernel):

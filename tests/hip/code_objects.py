@@ -21,7 +21,7 @@ FORMATS = (
 @dataclass(frozen=True)
 class Kernel:
     name: str  # demangled
-    metadata: dict[str, int]  # such as vgpr_count
+    metadata: dict[str, int]  # such as vgpr_count, and the descriptor's float_denorm_mode_32
     code: list[str]  # instructions, and labels such as "L3:"
 
     def main_loop(self) -> list[str]:
@@ -68,6 +68,9 @@ def read(path: Path) -> list[Kernel]:
     for entry in re.split(r"^  - (?=\.)", _run("readelf", "--notes", path), flags=re.M)[1:]:
         fields = dict(re.findall(r"^(?:    )?\.(\w+): +(\S+)$", entry, flags=re.M))
         metadata[fields["name"]] = {k: int(v) for k, v in fields.items() if v.isdigit()}
+    descriptors = _run("objdump", "--disassemble-all", "--section=.rodata", path)
+    for name, body in re.findall(r"^\.amdhsa_kernel (\S+)(.*?)^\.end", descriptors, re.M | re.S):
+        metadata[name] |= {k: int(v) for k, v in re.findall(r"_((?:float|fp16)_\w+) (\d+)", body)}
     symbols = (_run("objdump", "--syms", *flags, path) for flags in ([], ["--demangle"]))
     names = {
         mangled.split()[-1]: _spell_formats(plain.split(".protected ")[-1])
