@@ -49,8 +49,10 @@ qmm_library(qmm_hip_gemm_problem SOURCES gemm_problem.cc DEPS qmm_simulated_kern
 
 get_property(mutants DIRECTORY PROPERTY MUTANTS)
 qmm_test(hip_kernels_test
-  SOURCES gemm_test.cc instruction_test.cc mutant_test.cc simulator_test.cc tiling_test.cc
-  DEPS ${mutants} qmm_hip_gemm_problem qmm_safetensors)
+  SOURCES gemm_test.cc instruction_test.cc mutant_test.cc padding_test.cc simulator_test.cc
+    tiling_test.cc
+  DEPS ${mutants} qmm_hip_gemm_problem qmm_plugin_loader qmm_safetensors
+  NEEDS qmm_backend_hip-sim)
 
 qmm_conformance_test(NAME conformance_hip_sim BACKEND hip-sim SIZE small)
 qmm_conformance_test(NAME conformance_hip_sim_8_wave BACKEND hip-sim SIZE small
