@@ -31,6 +31,10 @@ absl::StatusOr<std::unique_ptr<DeviceWeights>> DeviceWeights::Pack(const Weights
                                                                    Workspace& workspace,
                                                                    BlockPool& pool) {
   const Matrix& matrix = source.matrix;
+  const int64_t packed_bytes = RoundUp(
+      arch::PackedWeightsBytes(matrix.format, matrix.rows, matrix.cols), kAllocationAlignment);
+  QMM_RETURN_IF_ERROR(CheckPadding(packed_bytes, matrix));
+
   std::vector<float> epilogue = OuterScales(matrix);
   const size_t scale_count = epilogue.size();
   epilogue.resize(RoundUp(scale_count, 4));  // aligns the bias to 16 bytes
@@ -39,9 +43,6 @@ absl::StatusOr<std::unique_ptr<DeviceWeights>> DeviceWeights::Pack(const Weights
     epilogue.push_back(reference::GetElement(*source.bias, 0, col));
   }
 
-  const int64_t packed_bytes = RoundUp(
-      arch::PackedWeightsBytes(matrix.format, matrix.rows, matrix.cols), kAllocationAlignment);
-  QMM_RETURN_IF_ERROR(CheckPadding(packed_bytes, matrix));
   const int64_t epilogue_bytes = epilogue.size() * sizeof(float);
   const int64_t bytes = packed_bytes + epilogue_bytes;
   QMM_ASSIGN_OR_RETURN(Allocation block, source.transient
