@@ -21,7 +21,13 @@ target_link_libraries(qmm_proto PUBLIC protobuf::libprotobuf)
 add_library(qmm_grpc STATIC ${stem}.grpc.pb.cc)
 target_link_libraries(qmm_grpc PUBLIC qmm_proto gRPC::grpc++)
 
+# How the server and the client take tensors out of messages without protobuf's copy.
+qmm_library(qmm_wire SOURCES wire/rope.cc wire/skeleton.cc DEPS qmm_proto absl::status absl::strings)
+qmm_library(qmm_copy_crew SOURCES wire/copy_crew.cc DEPS Threads::Threads)
+
+set_target_properties(qmm_wire PROPERTIES EXPORT_NAME wire)
+set_target_properties(qmm_copy_crew PROPERTIES EXPORT_NAME copy_crew)
 set_target_properties(qmm_proto PROPERTIES EXPORT_NAME proto)
 set_target_properties(qmm_grpc PROPERTIES EXPORT_NAME grpc)
-install(TARGETS qmm_proto qmm_grpc EXPORT qmm)
+install(TARGETS qmm_proto qmm_grpc qmm_wire qmm_copy_crew EXPORT qmm)
 install(FILES qmm/v1/qmm.proto DESTINATION ${CMAKE_INSTALL_DATADIR}/qmm/proto/qmm/v1)

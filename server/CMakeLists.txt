@@ -4,9 +4,9 @@ find_path(QMM_XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
 # Batching, memory and weights. It knows neither protobuf nor gRPC.
 qmm_library(qmm_server_core
-  SOURCES core/batch_queue.cc core/copy_crew.cc core/engine.cc core/errors.cc core/launch.cc
+  SOURCES core/batch_queue.cc core/engine.cc core/errors.cc core/launch.cc
           core/regions.cc core/scheduler.cc core/staging_pool.cc core/weights.cc
-  DEPS qmm_backend_interface absl::cord Threads::Threads)
+  DEPS qmm_backend_interface qmm_copy_crew absl::cord Threads::Threads)
 target_include_directories(qmm_server_core SYSTEM PRIVATE ${QMM_XXHASH_INCLUDE_DIR})
 
 qmm_library(qmm_server_telemetry
@@ -15,9 +15,9 @@ qmm_library(qmm_server_telemetry
 
 # From serialized requests to serialized replies. It knows protobuf, but not gRPC.
 qmm_library(qmm_server_api
-  SOURCES api/fields.cc api/gemm.cc api/layout.cc api/quantize.cc api/rope.cc api/run_op.cc
-          api/serve_compute.cc api/serve_control.cc api/tensors.cc api/upload.cc api/wire.cc
-  DEPS qmm_server_core qmm_server_telemetry qmm_plugin_loader qmm_proto)
+  SOURCES api/fields.cc api/gemm.cc api/layout.cc api/quantize.cc api/run_op.cc
+          api/serve_compute.cc api/serve_control.cc api/tensors.cc api/upload.cc
+  DEPS qmm_server_core qmm_server_telemetry qmm_plugin_loader qmm_wire)
 
 qmm_library(qmm_server_tuning SOURCES edge/tuning.cc DEPS absl::synchronization gRPC::grpc++)
 

@@ -109,7 +109,8 @@ void Call::Send() {
 void Call::OnAnswer(const std::shared_ptr<Attempt>& attempt, const Answer& answer) {
   if (!answer.settled) attempt->Abandon();
   if (answer.status.ok()) {
-    if (Claim()) Deliver(ReadResult(MethodOf(request_), *answer.reply, attempt->outputs()));
+    if (Claim())
+      Deliver(ReadResult(MethodOf(request_), answer, attempt->outputs(), session_.copiers));
     return;
   }
   if (claimed()) return;

@@ -10,6 +10,7 @@
 #include "absl/time/clock.h"
 #include "client/src/event_loop.h"
 #include "client/src/grpc_support.h"
+#include "proto/wire/skeleton.h"
 #include "qmm/v1/qmm.pb.h"
 
 namespace qmm::client {
@@ -18,6 +19,26 @@ namespace {
 using v1::StreamCallsRequest;
 static_assert(int{StreamCallsRequest::kQuantizeFieldNumber} == static_cast<int>(Method::kQuantize));
 static_assert(int{StreamCallsRequest::kRunOpFieldNumber} == static_cast<int>(Method::kRunOp));
+
+// Parses a reply. A large one's tensors stay in gRPC's pieces, for their receiver to gather.
+class Received {
+ public:
+  bool Take(grpc::ByteBuffer& buffer, google::protobuf::Message& reply) {
+    if (buffer.Length() < kSmallestSkeletonReply) return Parse(buffer, reply);
+    if (!buffer.Dump(&slices_).ok()) return false;
+    for (const grpc::Slice& slice : slices_) {
+      rope_.Append({reinterpret_cast<const char*>(slice.begin()), slice.size()});
+    }
+    return ParseSkeleton(rope_, reply).ok();
+  }
+  const Rope* wire() const { return slices_.empty() ? nullptr : &rope_; }
+
+ private:
+  static constexpr size_t kSmallestSkeletonReply = 64 << 10;
+
+  std::vector<grpc::Slice> slices_;
+  Rope rope_;
+};
 
 class UnaryCall {
  public:
@@ -43,7 +64,7 @@ class UnaryCall {
   explicit UnaryCall(EventLoop& loop) : use_(loop) {}
 
  private:
-  static std::pair<const char*, google::protobuf::MessageLite*> Describe(
+  static std::pair<const char*, google::protobuf::Message*> Describe(
       Method method, v1::StreamCallsResponse& reply) {
     if (method == Method::kQuantize) return {"Quantize", reply.mutable_quantize()};
     if (method == Method::kDequantize) return {"Dequantize", reply.mutable_dequantize()};
@@ -58,7 +79,9 @@ class UnaryCall {
     answer.settled =
         answer.retry_after || !(absl::IsUnavailable(status) || absl::IsInternal(status) ||
                                 absl::IsDeadlineExceeded(status));
-    if (status.ok() && !Parse(buffer_, *typed_reply_)) answer.status = MalformedReply();
+    Received received;
+    if (status.ok() && !received.Take(buffer_, *typed_reply_)) answer.status = MalformedReply();
+    answer.wire = received.wire();
     buffer_.Clear();
     on_answer_(answer);
   }
@@ -69,7 +92,7 @@ class UnaryCall {
   grpc::ByteBuffer buffer_;
   grpc::Status status_;
   v1::StreamCallsResponse reply_;
-  google::protobuf::MessageLite* typed_reply_ = nullptr;
+  google::protobuf::Message* typed_reply_ = nullptr;
   std::function<void(const Answer&)> on_answer_;
   Step<UnaryCall, &UnaryCall::OnFinish> finish_;
 };
@@ -158,7 +181,8 @@ class CallStream : public std::enable_shared_from_this<CallStream> {
 
   void OnRead(bool ok) {
     v1::StreamCallsResponse reply;
-    if (ok && !Parse(buffer_, reply)) {
+    Received received;
+    if (ok && !received.Take(buffer_, reply)) {
       ok = false;
       Close();
     }
@@ -174,12 +198,16 @@ class CallStream : public std::enable_shared_from_this<CallStream> {
     lock.unlock();
     // Starting a read writes a window update to the socket, which a lone answer need not wait for.
     if (more_due) ReadNext();
-    if (call) call.mapped().dispatch.on_answer(ToAnswer(reply));
+    if (call) call.mapped().dispatch.on_answer(ToAnswer(reply, received.wire()));
     if (!more_due) ReadNext();
   }
 
-  Answer ToAnswer(v1::StreamCallsResponse& reply) const {
-    if (!reply.has_error()) return {{}, &reply};
+  Answer ToAnswer(v1::StreamCallsResponse& reply, const Rope* wire) const {
+    if (!reply.has_error()) {
+      Answer answer = {{}, &reply};
+      answer.wire = wire;
+      return answer;
+    }
     const v1::CallError& error = reply.error();
     Answer answer = {{.status = {static_cast<absl::StatusCode>(error.code()), error.message()},
                       .peer = context_.peer()}};

@@ -8,6 +8,7 @@
 #include "client/src/address.h"
 #include "client/src/retry.h"
 #include "client/src/wire_writer.h"
+#include "proto/wire/rope.h"
 #include "qmm/client.h"
 
 namespace qmm::v1 {
@@ -24,8 +25,9 @@ enum class Method { kQuantize = 3, kDequantize, kScaledGemm, kMultiGemm, kRunOp 
 
 struct Answer : Outcome {
   v1::StreamCallsResponse* reply = nullptr;  // when the status is OK; the receiver may gut it
-  bool settled = true;        // false if the server may yet write to the call's outputs
-  bool shared_fault = false;  // whether the status is about some message on the call's stream
+  bool settled = true;         // false if the server may yet write to the call's outputs
+  bool shared_fault = false;   // whether the status is about some message on the call's stream
+  const Rope* wire = nullptr;  // if the reply is only a skeleton, what its tensors are still in
 };
 
 struct Dispatch {

@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "client/src/request_writer.h"
 #include "kernels/plugin/status_macros.h"
+#include "proto/wire/skeleton.h"
 #include "qmm/v1/qmm.pb.h"
 
 namespace qmm::client {
@@ -30,7 +31,8 @@ CallStats ReadStats(const v1::CallStats& wire) {
 // Reads a reply's outputs in the order in which the request gave them their slots.
 class OutputReader {
  public:
-  explicit OutputReader(std::span<const OutputSlot> slots) : slots_(slots) {}
+  OutputReader(std::span<const OutputSlot> slots, const Rope* wire, CopyCrew& copiers)
+      : slots_(slots), wire_(wire), copiers_(copiers) {}
 
   absl::StatusOr<Tensor> Read(v1::Tensor& wire) {
     Tensor tensor = {static_cast<DType>(wire.dtype()), ShapeOf(wire)};
@@ -87,8 +89,8 @@ class OutputReader {
  private:
   absl::StatusOr<Bytes> Read(v1::Buffer& wire) {
     const OutputSlot slot = next_ < slots_.size() ? slots_[next_++] : OutputSlot{};
-    Bytes bytes = wire.has_slice() ? slot.slice.Slice(0, wire.slice().size())
-                                   : Bytes::Adopt(std::move(*wire.mutable_data()));
+    Bytes bytes =
+        wire.has_slice() ? slot.slice.Slice(0, wire.slice().size()) : TakeInline(wire, slot.given);
     if (slot.given.empty() || slot.given.data() == bytes.data()) return bytes;
     if (slot.given.size() != bytes.size()) {
       return absl::InvalidArgumentError(
@@ -98,18 +100,32 @@ class OutputReader {
     return slot.given;
   }
 
+  Bytes TakeInline(v1::Buffer& buffer, const Bytes& given) {
+    if (wire_ == nullptr) return Bytes::Adopt(std::move(*buffer.mutable_data()));
+    const Extent extent = InlineBytes(buffer);
+    const bool fits = given.size() == extent.size && given.placement() != Placement::kDevice;
+    Bytes bytes = fits ? given : Bytes::Allocate(extent.size);
+    copiers_.Run(extent.size, [&](int64_t offset, int64_t size) {
+      wire_->CopyTo(extent.offset + offset, size, bytes.data() + offset);
+    });
+    return bytes;
+  }
+
   std::span<const OutputSlot> slots_;
+  const Rope* wire_;
+  CopyCrew& copiers_;
   size_t next_ = 0;
 };
 
 }  // namespace
 
-absl::StatusOr<Result> ReadResult(Method method, v1::StreamCallsResponse& reply,
-                                  std::span<const OutputSlot> slots) {
+absl::StatusOr<Result> ReadResult(Method method, const Answer& answer,
+                                  std::span<const OutputSlot> slots, CopyCrew& copiers) {
+  v1::StreamCallsResponse& reply = *answer.reply;
   if (reply.result_case() != static_cast<int>(method)) {
     return absl::InternalError("the reply is to another kind of call");
   }
-  OutputReader reader(slots);
+  OutputReader reader(slots, answer.wire, copiers);
   if (method == Method::kQuantize) return reader.Read(*reply.mutable_quantize());
   if (method == Method::kDequantize) return reader.ReadOne(*reply.mutable_dequantize());
   if (method == Method::kScaledGemm) return reader.ReadOne(*reply.mutable_scaled_gemm());

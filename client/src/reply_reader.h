@@ -1,4 +1,4 @@
-// Turns replies into results. Inline tensors take over the strings that they were parsed into.
+// Turns replies into results. An inline tensor is copied once, out of gRPC's pieces.
 #pragma once
 
 #include <span>
@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/src/dispatcher.h"
+#include "proto/wire/copy_crew.h"
 #include "qmm/calls.h"
 
 namespace qmm::v1 {
@@ -23,8 +24,8 @@ struct OutputSlot {
   Bytes slice;  // where the server was asked to write it
 };
 
-absl::StatusOr<Result> ReadResult(Method method, v1::StreamCallsResponse& reply,
-                                  std::span<const OutputSlot> slots);
+absl::StatusOr<Result> ReadResult(Method method, const Answer& answer,
+                                  std::span<const OutputSlot> slots, CopyCrew& copiers);
 
 WeightsInfo ReadWeightsInfo(const v1::WeightsInfo& wire);
 ServerInfo ReadServerInfo(const v1::GetServerInfoResponse& wire);

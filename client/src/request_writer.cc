@@ -10,8 +10,8 @@ namespace qmm::client {
 namespace {
 
 // A shape seen as a matrix. A shape that the server will refuse has no rows.
-struct Extent {
-  explicit Extent(const Shape& shape) {
+struct AsMatrix {
+  explicit AsMatrix(const Shape& shape) {
     if (shape.empty() || CountElements(shape).value_or(0) == 0) return;
     cols = shape.back();
     rows = *CountElements(shape) / cols;
@@ -101,7 +101,7 @@ void RequestWriter::Fields(const QuantizeRequest& request) {
                        DenseBytes(input.dtype, input.shape));
   }
   const Format format = request.options.format;
-  const Extent extent(input.shape);
+  const AsMatrix extent(input.shape);
   const int64_t scale_bytes =
       request.scale_layout == ScaleLayout::kRowMajor
           ? ScaleBytes(format, extent.rows, extent.cols)
@@ -131,8 +131,8 @@ void RequestWriter::Fields(const ScaledGemmRequest& request, const Operand& shar
   size_t size = 0;
   if (InRegion(a_bytes) && !InRegion(request.output)) {
     const auto* resident = std::get_if<WeightsRef>(&request.b.source);
-    const int64_t n = resident ? RowsOf(*resident) : Extent(Contents(request.b).first).rows;
-    size = DenseBytes(request.output_dtype, {Extent(a_shape).rows, n});
+    const int64_t n = resident ? RowsOf(*resident) : AsMatrix(Contents(request.b).first).rows;
+    size = DenseBytes(request.output_dtype, {AsMatrix(a_shape).rows, n});
   }
   OutputField(Wire::kOutputFieldNumber, request.output, a_bytes, size);
 }

@@ -1,6 +1,7 @@
 // Everything that a Client owns.
 #pragma once
 
+#include <algorithm>
 #include <condition_variable>
 #include <memory>
 #include <mutex>
@@ -12,6 +13,7 @@
 #include "client/src/dispatcher.h"
 #include "client/src/region.h"
 #include "client/src/scheduler.h"
+#include "proto/wire/copy_crew.h"
 
 namespace qmm::client {
 
@@ -30,6 +32,7 @@ struct Session {
   const Address address;
   RegionPool regions{options, address};
   Catalog catalog{options, address};
+  CopyCrew copiers{std::min(SpareCores(), 3)};
 
   std::mutex mutex;  // guards `calls` and `closing`
   std::condition_variable idle;

@@ -7,8 +7,8 @@
 
 #include "absl/status/status.h"
 #include "kernels/plugin/loader.h"
+#include "proto/wire/rope.h"
 #include "server/api/call.h"
-#include "server/api/rope.h"
 #include "server/core/engine.h"
 #include "server/telemetry/telemetry.h"
 

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "server/api/rope.h"
+#include "proto/wire/rope.h"
 #include "server/core/job.h"
 #include "server/telemetry/telemetry.h"
 

@@ -9,8 +9,8 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "proto/wire/skeleton.h"
 #include "server/api/call.h"
-#include "server/api/wire.h"
 #include "server/core/engine.h"
 
 namespace qmm::server {

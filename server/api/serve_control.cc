@@ -4,10 +4,10 @@
 
 #include "kernels/plugin/build_info.h"
 #include "kernels/plugin/status_macros.h"
+#include "proto/wire/skeleton.h"
 #include "server/api/api.h"
 #include "server/api/describe.h"
 #include "server/api/fields.h"
-#include "server/api/wire.h"
 #include "server/core/errors.h"
 
 namespace qmm::server {

@@ -8,7 +8,7 @@
 
 #include "absl/status/status.h"
 #include "kernels/plugin/backend.h"
-#include "server/core/copy_crew.h"
+#include "proto/wire/copy_crew.h"
 #include "server/core/quota.h"
 #include "server/core/regions.h"
 #include "server/core/scheduler.h"

@@ -3,6 +3,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/loadgen/expectation.h"
+#include "kernels/reference/gemm.h"
 #include "kernels/reference/quantize.h"
 #include "tests/client/testing.h"
 
@@ -140,6 +141,23 @@ TEST_P(TransportTest, AGivenOutputIsFilledAndItsNeighboursAreNot) {
     EXPECT_TRUE(
         Fails(client_->ScaledGemm(request).status(), StatusCode::kInvalidArgument, "output"));
   }
+}
+
+TEST_P(TransportTest, LargeOutputsArriveWholeInNewOrGivenMemory) {
+  const Tensor x = Activations(301, 8);
+  const QuantizedTensor weights = PutRandom("w", Format::kFp8Row, 701, 8);
+  const Tensor given =
+      client_->AllocateTensor(DType::kF32, {301, 701}, Placement::kPrivate).value();
+  const ScaledGemmRequest product = {.b = {WeightsRef{"w"}}, .output_dtype = DType::kF32};
+  MultiGemmRequest request = {{Placed(x)}, {product, product}};
+  request.products[1].output = given.values;
+  ASSERT_OK_AND_ASSIGN(const TensorsResult result, client_->MultiGemm(request));
+  const std::string first = Contents(result.outputs.at(0).values);
+  EXPECT_TRUE(first == Contents(given.values));
+  const auto exact = reference::Gemm(MatrixOf(x), MatrixOf(weights));
+  EXPECT_TRUE(std::ranges::equal(Bytes::Borrow(first).as<float>(), exact, [](float y, auto e) {
+    return std::abs(y - e.value) <= reference::kCpuBounds.element * e.magnitude;
+  }));
 }
 
 TEST_P(TransportTest, MultiGemmEqualsItsProductsAlone) {

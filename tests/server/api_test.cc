@@ -9,7 +9,7 @@
 #include <random>
 
 #include "google/protobuf/text_format.h"
-#include "server/api/wire.h"
+#include "proto/wire/skeleton.h"
 #include "server/edge/access.h"
 #include "server/flag_types.h"
 #include "server/telemetry/log.h"

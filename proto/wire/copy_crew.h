@@ -9,7 +9,7 @@
 #include <thread>
 #include <vector>
 
-namespace qmm::server {
+namespace qmm {
 
 // Thread-safe.
 class CopyCrew {
@@ -34,4 +34,4 @@ class CopyCrew {
   std::vector<std::jthread> helpers_;
 };
 
-}  // namespace qmm::server
+}  // namespace qmm

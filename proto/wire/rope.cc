@@ -1,9 +1,9 @@
-#include "server/api/rope.h"
+#include "proto/wire/rope.h"
 
 #include <algorithm>
 #include <iterator>
 
-namespace qmm::server {
+namespace qmm {
 
 std::string_view Rope::PieceFrom(size_t offset) const {
   const Piece& piece = *std::prev(std::ranges::upper_bound(pieces_, offset, {}, &Piece::offset));
@@ -16,4 +16,4 @@ void Rope::CopyTo(size_t offset, size_t size, void* to) const {
   }
 }
 
-}  // namespace qmm::server
+}  // namespace qmm

@@ -1,4 +1,4 @@
-#include "server/api/wire.h"
+#include "proto/wire/skeleton.h"
 
 #include <cstring>
 #include <utility>
@@ -6,7 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "google/protobuf/descriptor.h"
 
-namespace qmm::server {
+namespace qmm {
 namespace {
 
 using google::protobuf::Descriptor;
@@ -190,4 +190,4 @@ Reply SerializeSkeleton(const google::protobuf::Message& skeleton,
   return std::move(inserter.output());
 }
 
-}  // namespace qmm::server
+}  // namespace qmm

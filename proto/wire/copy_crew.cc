@@ -1,9 +1,9 @@
-#include "server/core/copy_crew.h"
+#include "proto/wire/copy_crew.h"
 
 #include <algorithm>
 #include <atomic>
 
-namespace qmm::server {
+namespace qmm {
 namespace {
 
 constexpr int64_t kPieceBytes = 64 << 10;
@@ -62,4 +62,4 @@ void CopyCrew::Help() {
   }
 }
 
-}  // namespace qmm::server
+}  // namespace qmm

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-namespace qmm::server {
+namespace qmm {
 
 // A request, in pieces that someone else owns.
 class Rope {
@@ -46,4 +46,4 @@ struct Reply {
   std::shared_ptr<void> owner;  // of the spliced bytes, or of what the response describes
 };
 
-}  // namespace qmm::server
+}  // namespace qmm

@@ -8,10 +8,10 @@
 #include <string_view>
 
 #include "absl/status/status.h"
+#include "proto/wire/rope.h"
 #include "qmm/v1/qmm.pb.h"
-#include "server/api/rope.h"
 
-namespace qmm::server {
+namespace qmm {
 
 // The most that a request may hold besides its tensors' bytes.
 inline constexpr size_t kMaxSkeletonBytes = size_t{1} << 20;
@@ -31,4 +31,4 @@ void SetPlaceholder(v1::Buffer& buffer, uint32_t index);
 Reply SerializeSkeleton(const google::protobuf::Message& skeleton,
                         std::span<const std::string_view> payloads = {});
 
-}  // namespace qmm::server
+}  // namespace qmm
