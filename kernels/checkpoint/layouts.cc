@@ -199,7 +199,7 @@ absl::StatusOr<std::vector<Layer>> RecognizeExperts(const ModelFiles& files,
 bool IsQuantizationParameter(const ModelFiles& files, const std::string& name) {
   const Siblings siblings = {files, name.substr(0, name.rfind('.') + 1)};
   const std::string leaf = name.substr(siblings.prefix.size());
-  if (leaf == "scales" || leaf == "biases" || leaf.starts_with("weight_scale") ||
+  if (leaf == "scale" || leaf == "scales" || leaf == "biases" || leaf.starts_with("weight_scale") ||
       leaf.ends_with("_zero_point") || leaf.ends_with("_scale") || leaf.starts_with("svdquant")) {
     return siblings["weight"] || siblings["weight_packed"] || siblings["qweight"];
   }
@@ -239,6 +239,10 @@ absl::StatusOr<std::vector<Layer>> RecognizeLayers(const ModelFiles& files, bool
     return RecognizeExperts(files, tensor_name);
   }
   if (tensor.shape.size() != 2) return absl::UnimplementedError("not a matrix");
+  // Stacked experts have a row of biases each.
+  if (tensor_name.ends_with("_bias") || tensor_name.ends_with(".bias")) {
+    return absl::UnimplementedError("a bias that no loaded layer uses");
+  }
   if (IsQuantizationParameter(files, tensor_name)) {
     return absl::UnimplementedError("a quantization parameter that no loaded layer uses");
   }

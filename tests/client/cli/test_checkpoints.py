@@ -108,7 +108,9 @@ def test_gpt_oss_experts(put, cli, names, stem):
         normal(3, 6),
     )
     blocks = np.stack([q.packed().reshape(6, 90, 16) for q in experts])
-    put(dict(zip(names, (blocks, np.stack([q.scales for q in experts]), bias), strict=True)))
+    tensors = (blocks, np.stack([q.scales for q in experts]), bias)
+    # With a format, as the model's dense layers need: the biases must not pass for one of those.
+    assert "loaded 3 layers" in put(dict(zip(names, tensors, strict=True)), "--format=fp8_row")
     x = normal(2, 2880)
     for e, q in enumerate(experts):
         assert_product(cli.gemm(f"l.{stem}.{e}", x), x, q, bias[e])
@@ -181,6 +183,7 @@ def test_gemm_does_as_the_checkpoint_says(put, cli):
         (fp8(ROW) | {"weight_zero_point": BIAS}, None, "zero points"),
         (fp8(BLOCK), {"quant_method": "fp8", "weight_block_size": [100, 128]}, "128x128"),
         ({"weight": ROW.codes.view(E4M3)}, None, "no weight_scale"),
+        (fp8(BLOCK, name="scale"), None, "no weight_scale"),
     ],
 )
 def test_what_cannot_be_served_is_skipped_with_a_reason(put, tensors, config, reason):
