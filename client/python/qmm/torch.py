@@ -83,9 +83,17 @@ class RemoteLinear(nn.Module):
         return f"{self.in_features}, {self.out_features}, format={self.weights.format}{rank}"
 
 
+def _scales_of(module: nn.Module) -> torch.Tensor | None:
+    """compressed-tensors leaves a layer's class alone, and puts codes in place of its weights."""
+    return getattr(module, "weight_scale", None)
+
+
 def _matrix_of(module: nn.Module) -> torch.Tensor | None:
-    """A linear layer's weights as [N, K]."""
+    """A linear layer's weights as [N, K]. A quantized layer has only their shape and device."""
     if type(module) is nn.Linear:  # a subclass may compute something else
+        if (scales := _scales_of(module)) is not None:
+            zero = torch.zeros((), device=scales.device)
+            return zero.expand(module.out_features, module.in_features)
         return module.weight.detach()
     if type(module).__name__ == "Conv1D" and isinstance(module.weight, torch.Tensor):
         return module.weight.detach().T  # GPT-2's, from transformers
@@ -93,7 +101,7 @@ def _matrix_of(module: nn.Module) -> torch.Tensor | None:
 
 
 def _matches(patterns: str | Sequence[str], name: str) -> bool:
-    patterns = [patterns] if isinstance(patterns, str) else patterns
+    patterns = patterns.split(",") if isinstance(patterns, str) else patterns
     return any(fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
 
 
@@ -205,6 +213,10 @@ def offload(
     by_module: dict[nn.Module, RemoteLinear | None] = {}  # a module may have several names
     for name, module, matrix in _linear_layers(model):
         if _matches(include, f"{name}.weight") and not _matches(exclude, f"{name}.weight"):
+            if options and _scales_of(module) is not None:
+                raise ValueError(
+                    f"{name} is quantized already; `qmm put` its checkpoint and pass format=None"
+                )
             if module not in by_module:
                 bias = getattr(module, "bias", None)
                 by_module[module] = serve(f"{prefix}{name}.weight", matrix, bias)

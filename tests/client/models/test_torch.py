@@ -110,3 +110,23 @@ def test_a_failure_changes_no_layer(client):
     with pytest.raises(qmm.Error, match="INVALID_ARGUMENT"):
         qmm.torch.offload(model, client)
     assert all(type(layer) is nn.Linear for layer in model)
+
+
+def test_patterns_may_be_separated_by_commas(client):
+    model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(3)))
+    qmm.torch.offload(model, client, exclude="0,2")
+    assert [type(layer) for layer in model] == [nn.Linear, qmm.torch.RemoteLinear, nn.Linear]
+
+
+@pytest.mark.parametrize(("format", "codes"), [("fp8_row", "weight"), ("nvfp4", "weight_packed")])
+def test_quantized_layers_are_not_taken_for_dense_ones(client, format, codes):
+    model = nn.Sequential(nn.Linear(32, 8, bias=False))
+    q, x = client.quantize(model[0].weight, format), torch.randn(2, 32)
+    del model[0].weight  # as compressed-tensors does
+    model[0].register_buffer(codes, q.codes)
+    model[0].register_buffer("weight_scale", q.scales)
+    with pytest.raises(ValueError, match="0 is quantized already"):
+        qmm.torch.offload(model, client)
+    client.put_weights("0.weight", q)
+    qmm.torch.offload(model, client, format=None)
+    assert torch.equal(model(x), client.gemm(x, q))
