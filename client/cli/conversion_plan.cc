@@ -26,6 +26,16 @@ bool IsRouter(const std::string& name) {
   return MatchesAny({"gate.weight", "router", "shared_expert_gate"}, name);
 }
 
+// The tensors tell even when config.json is absent or silent.
+bool IsQuantized(const checkpoint::ModelFiles& model) {
+  const std::vector<std::string> marks = {"weight_scale", "weight_scale_inv", "weight_packed",
+                                          "qweight"};
+  return model.config().quantized() || std::ranges::any_of(model.tensors(), [&](const auto& entry) {
+           const auto& [name, tensor] = entry;
+           return tensor->dtype.starts_with("F8_") || MatchesAny(marks, name);
+         });
+}
+
 std::string GroupOf(const std::string& name) {
   static const std::map<std::string, std::string> kFused = {{"q_proj", "qkv"},
                                                             {"k_proj", "qkv"},
@@ -77,7 +87,7 @@ std::string ModuleOf(const std::string& weight_name) {
 
 absl::StatusOr<ConversionPlan> ConversionPlan::Make(const checkpoint::ModelFiles& model,
                                                     const Invocation& invocation) {
-  if (model.config().quantized()) {
+  if (IsQuantized(model)) {
     return absl::InvalidArgumentError(
         "the model is quantized already; `qmm put` loads it as it is");
   }
@@ -85,6 +95,14 @@ absl::StatusOr<ConversionPlan> ConversionPlan::Make(const checkpoint::ModelFiles
     return absl::UnimplementedError(
         "the model has GPT-2's Conv1D layers, and compressed-tensors holds only Linear ones; "
         "`qmm put --format` serves it without conversion");
+  }
+  const auto is_head = [](const auto& entry) {
+    return entry.first.ends_with(kWeightSuffix) && IsOutputHead(entry.first);
+  };
+  if (invocation.quantize_head &&
+      (model.config().tied_head() || std::ranges::none_of(model.tensors(), is_head))) {
+    return absl::InvalidArgumentError(
+        "--quantize_head: the output head is absent, or tied to the embedding");
   }
   ConversionPlan plan;
   for (const auto& [name, tensor] : model.tensors()) {

@@ -35,9 +35,12 @@ PutWeightsRequest RequestFor(const std::string& name, const LoadedLayer& layer,
 }
 
 absl::Status Explain(const absl::Status& status, const std::string& name, size_t uploaded) {
+  const std::string cause =
+      absl::IsAlreadyExists(status)
+          ? "the server holds other weights of this name; pass --replace to overwrite them"
+          : std::string(status.message());
   return {status.code(),
-          absl::StrCat(checkpoint::Quoted(name), ": ", status.message(),
-                       absl::IsAlreadyExists(status) ? "; pass --replace to overwrite it" : "",
+          absl::StrCat(checkpoint::Quoted(name), ": ", cause,
                        uploaded > 0 ? " (the layers listed before it are on the server)" : "")};
 }
 

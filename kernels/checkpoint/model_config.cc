@@ -157,6 +157,8 @@ absl::StatusOr<ModelConfig> ModelConfig::Read(const std::string& folder) {
 
   ModelConfig config;
   config.quantized_ = !source->is_null();
+  const Json& tied = Field(model, "tie_word_embeddings");
+  config.tied_head_ = tied.is_boolean() && tied.get<bool>();
   config.model_type_ = Text(Field(model, "model_type"));
   const Json& groups = Field(*source, "config_groups");
   for (const Json& group : groups) {

@@ -39,6 +39,7 @@ class ModelConfig {
 
   // Whether the files speak of quantization at all.
   bool quantized() const { return quantized_; }
+  bool tied_head() const { return tied_head_; }  // to the embedding, if the file says so
   // "model_type" in config.json, or empty.
   const std::string& model_type() const { return model_type_; }
 
@@ -47,6 +48,7 @@ class ModelConfig {
 
  private:
   bool quantized_ = false;
+  bool tied_head_ = false;
   std::string model_type_;
   std::vector<Scheme> schemes_;
 };

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import oracle
 import pytest
-from samples import BF16, normal, resident_values, save
+from samples import BF16, E4M3, normal, resident_values, save
 
 MODULES = ["attn.q_proj", "attn.k_proj", "attn.o_proj", "embed_tokens", "lm_head", "mlp.gate"]
 TENSORS = {
@@ -74,6 +74,25 @@ def test_the_rest_of_the_folder(cli, model, tmp_path):
     assert config["quantization_config"]["ignore"] == ["attn.o_proj", "embed_tokens", "mlp.gate"]
     assert "exists" in cli.fails("quantize", model, "out", "--format=nvfp4")
     assert "quantized already" in cli.fails("quantize", "out", "again", "--format=nvfp4")
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        {"z.weight": normal(2, 16, dtype=E4M3), "z.scale": normal(1, 1)},
+        {"z.weight": np.ones((2, 16), np.uint8), "z.weight_scale": np.ones((2, 1), np.uint8)},
+    ],
+)
+def test_quantized_layers_are_refused_though_no_config_tells(cli, model, layer):
+    save(model / "c.safetensors", layer)
+    assert "quantized already" in cli.fails("quantize", model, "out", "--format=nvfp4")
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_tied_head_cannot_be_quantized(cli, tmp_path, stored):
+    tensors = {name: w for name, w in TENSORS.items() if stored or name != "lm_head.weight"}
+    tied = save(tmp_path / "tied", tensors, {"tie_word_embeddings": True} if stored else None)
+    assert "tied" in cli.fails("quantize", tied, "out", "--format=nvfp4", "--quantize_head")
 
 
 def test_a_failure_leaves_nothing(cli, model, tmp_path):
