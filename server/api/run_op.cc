@@ -68,6 +68,7 @@ absl::Status PlanOutputs(Plan& plan, const v1::RunOpRequest& request, OpPlan& op
     ++i;
   }
   plan.layout.Scratch(op.scratch_bytes, op.scratch);
+  plan.call.bytes += op.scratch_bytes;
   return absl::OkStatus();
 }
 

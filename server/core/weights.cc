@@ -139,7 +139,7 @@ absl::StatusOr<WeightStore::Entry> WeightStore::Put(Stream& stream, const std::s
   const absl::StatusOr<WeightsSource> source = PrepareWeights(stream, input);
   if (!source.ok()) return Prefixed("weights.", source.status());
   const Matrix& matrix = source->matrix;
-  const auto weights = std::make_shared<ResidentWeights>(
+  auto weights = std::make_shared<ResidentWeights>(
       ResidentWeights{name, matrix.format, matrix.rows, matrix.cols, source->bias.has_value(),
                       activations, Digest(*source, activations)});
 

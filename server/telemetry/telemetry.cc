@@ -118,6 +118,7 @@ class PrometheusTelemetry final : public Telemetry {
     if (!exposer_) return;
     exposer_->RemoveCollectable(registry_);
     exposer_->RemoveCollectable(levels_);
+    // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new)
     static auto* const abandoned = new std::vector<std::unique_ptr<prometheus::Exposer>>;
     abandoned->push_back(std::move(exposer_));
   }
