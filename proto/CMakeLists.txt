@@ -22,7 +22,8 @@ add_library(qmm_grpc STATIC ${stem}.grpc.pb.cc)
 target_link_libraries(qmm_grpc PUBLIC qmm_proto gRPC::grpc++)
 
 # How the server and the client take tensors out of messages without protobuf's copy.
-qmm_library(qmm_wire SOURCES wire/rope.cc wire/skeleton.cc DEPS qmm_proto absl::status absl::strings)
+qmm_library(qmm_wire SOURCES wire/rope.cc wire/skeleton.cc
+  DEPS qmm_copy_crew qmm_proto absl::status absl::strings)
 qmm_library(qmm_copy_crew SOURCES wire/copy_crew.cc DEPS Threads::Threads)
 
 set_target_properties(qmm_wire PROPERTIES EXPORT_NAME wire)

@@ -2,14 +2,32 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
+
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 namespace qmm {
 namespace {
 
 constexpr int64_t kPieceBytes = 64 << 10;
-constexpr int64_t kWorthSharing = 512 << 10;
 
 }  // namespace
+
+void CopyPastCache(char* to, const char* from, size_t bytes) {
+  size_t done = 0;
+#ifdef __SSE2__
+  done = std::min(bytes, -reinterpret_cast<uintptr_t>(to) % 64);
+  std::memcpy(to, from, done);
+  for (const size_t end = done + (bytes - done) / 64 * 64; done < end; done += sizeof(__m128i)) {
+    _mm_stream_si128(reinterpret_cast<__m128i*>(to + done),
+                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done)));
+  }
+  _mm_sfence();
+#endif
+  std::memcpy(to + done, from + done, bytes - done);
+}
 
 struct CopyCrew::Task {
   Task(int64_t bytes, const CopyPiece& copy) : bytes(bytes), copy(copy) {}
@@ -39,7 +57,7 @@ CopyCrew::~CopyCrew() {
 }
 
 void CopyCrew::Run(int64_t bytes, const CopyPiece& copy) {
-  if (helpers_.empty() || bytes < kWorthSharing) return copy(0, bytes);
+  if (helpers_.empty() || bytes < kLargeBytes) return copy(0, bytes);
   const auto task = std::make_shared<Task>(bytes, copy);
   {
     const std::lock_guard lock(mutex_);

@@ -11,9 +11,14 @@
 
 namespace qmm {
 
+// As memcpy, for bytes that a device reads next: it need not fetch them from this core's cache.
+void CopyPastCache(char* to, const char* from, size_t bytes);
+
 // Thread-safe.
 class CopyCrew {
  public:
+  static constexpr int64_t kLargeBytes = 512 << 10;
+
   using CopyPiece = std::function<void(int64_t offset, int64_t bytes)>;
 
   explicit CopyCrew(int helpers);

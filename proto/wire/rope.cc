@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <iterator>
 
+#include "proto/wire/copy_crew.h"
+
 namespace qmm {
 
 std::string_view Rope::PieceFrom(size_t offset) const {
@@ -10,9 +12,16 @@ std::string_view Rope::PieceFrom(size_t offset) const {
   return piece.bytes.substr(offset - piece.offset);
 }
 
-void Rope::CopyTo(size_t offset, size_t size, void* to) const {
+void Rope::CopyTo(size_t offset, size_t size, void* to, bool past_cache) const {
   for (size_t done = 0; done < size;) {
-    done += PieceFrom(offset + done).copy(static_cast<char*>(to) + done, size - done);
+    const std::string_view piece = PieceFrom(offset + done).substr(0, size - done);
+    char* const next = static_cast<char*>(to) + done;
+    if (past_cache) {
+      CopyPastCache(next, piece.data(), piece.size());
+    } else {
+      piece.copy(next, piece.size());
+    }
+    done += piece.size();
   }
 }
 

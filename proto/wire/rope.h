@@ -25,7 +25,7 @@ class Rope {
 
   // From `offset`, which is below size(), to the end of the piece that holds it.
   std::string_view PieceFrom(size_t offset) const;
-  void CopyTo(size_t offset, size_t size, void* to) const;
+  void CopyTo(size_t offset, size_t size, void* to, bool past_cache = false) const;
 
  private:
   struct Piece {

@@ -20,6 +20,7 @@ struct Caller {
   TimePoint deadline = TimePoint::max();
   std::shared_ptr<const std::atomic<bool>> cancelled;
   std::string trace_id;
+  std::atomic<int64_t>* staged_bytes = nullptr;  // if given, the total of its unanswered calls
   bool local = false;  // on this host; only OpenRegion and GetServerInfo read it
 };
 
@@ -32,7 +33,8 @@ class Call final : public Job {
       : rpc(rpc),
         telemetry_(telemetry),
         trace_id_(std::move(caller.trace_id)),
-        respond_(std::move(respond)) {
+        respond_(std::move(respond)),
+        callers_staged_bytes_(caller.staged_bytes) {
     deadline = caller.deadline;
     cancelled = std::move(caller.cancelled);
   }
@@ -40,6 +42,11 @@ class Call final : public Job {
   // A matrix at an address that holds for as long as the call does.
   Matrix& Add(const Matrix& matrix) { return matrices_.emplace_front(matrix); }
   void Hold(std::shared_ptr<const void> resource) { held_.push_back(std::move(resource)); }
+
+  void CountStaged(int64_t bytes) {
+    staged_bytes_ += bytes;
+    if (callers_staged_bytes_ != nullptr) *callers_staged_bytes_ += bytes;
+  }
 
   Rpc rpc;
   const TimePoint arrived = Clock::now();
@@ -52,12 +59,15 @@ class Call final : public Job {
     const TimePoint now = Clock::now();
     telemetry_.RecordCall(
         {rpc, trace_id_, now - arrived, submitted - arrived, stats, now - finished}, status);
+    CountStaged(-staged_bytes_);
     respond_(status, std::move(reply));
   }
 
   Telemetry& telemetry_;
   const std::string trace_id_;
   const Respond respond_;
+  std::atomic<int64_t>* const callers_staged_bytes_;
+  int64_t staged_bytes_ = 0;
   std::forward_list<Matrix> matrices_;
   std::vector<std::shared_ptr<const void>> held_;
 };

@@ -63,6 +63,15 @@ absl::StatusOr<RightOperand> PlanRightOperand(Plan& plan, const std::string& fie
   }
   if (b.source_case() != v1::Operand::kWeights) {
     QMM_ASSIGN_OR_RETURN(const WeightsInput given, PlanWeights(plan, field, b));
+    const int64_t packed =
+        PackedBytesEstimate(FormatOf(given), given.matrix->rows, given.matrix->cols);
+    plan.packed_bytes += packed;
+    plan.call.cost += static_cast<double>(packed);
+    if (plan.packed_bytes > plan.engine.limits.queued_bytes) {
+      return absl::ResourceExhaustedError(
+          absl::StrCat(field, ": padded and packed, the inline weights take ", plan.packed_bytes,
+                       " bytes, and --max_queued_bytes is ", plan.engine.limits.queued_bytes));
+    }
     return RightOperand{nullptr, given, FormatOf(given), {given.matrix->rows, given.matrix->cols}};
   }
   if (b.has_quantize() || b.quantize_as_stored()) {
@@ -106,7 +115,10 @@ absl::Status PlanProduct(Plan& plan, const std::string& prefix, const Activation
   }
   Product product{.a = a.matrix, .quantize = a.as_stored ? b.resident->activations : a.quantize};
   const Format a_format = a.matrix->dense() ? product.quantize.format : a.matrix->format;
-  QMM_RETURN_IF_ERROR(CheckServed(plan.backend(), FormatPair{a_format, b.format}));
+  if (const absl::Status served = CheckServed(plan.backend(), FormatPair{a_format, b.format});
+      !served.ok()) {
+    return Prefixed(prefix + "a: ", served);
+  }
   if (request.has_bias()) {
     if (b.resident && b.resident->has_bias) {
       return Invalid(prefix + "bias", Quoted(b.resident->name), " has a bias of its own");

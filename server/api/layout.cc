@@ -91,9 +91,11 @@ absl::Status Layout::CheckOverlaps() {
 void Layout::Bind(std::byte* base, Memory memory, const Rope& request) {
   for (const auto& [target, offset] : places_) *target = {base + offset, memory};
   for (const Arrival& arrival : arrivals_) {
+    const bool for_device = arrival.received.size >= CopyCrew::kLargeBytes &&
+                            engine_.backend.info().kind != DeviceKind::kCpu;
     engine_.copiers.Run(arrival.received.size, [&](int64_t offset, int64_t bytes) {
       request.CopyTo(arrival.received.offset + offset, bytes,
-                     static_cast<std::byte*>(arrival.target->data) + offset);
+                     static_cast<std::byte*>(arrival.target->data) + offset, for_device);
     });
   }
 }

@@ -101,6 +101,7 @@ absl::Status Stage(const Api& api, Call& call, const v1::StreamCallsRequest& req
   QMM_RETURN_IF_ERROR(api.engine.scheduler->Admit(call));
   if (plan.layout.bytes() > 0) {
     QMM_ASSIGN_OR_RETURN(answer->staging, api.engine.staging.Acquire(plan.layout.bytes()));
+    call.CountStaged(plan.layout.bytes());
   }
   plan.layout.Bind(answer->staging.get(), Memory::kPinned, bytes);
   for (const auto& [field, matrix] : plan.unchecked_scales) {

@@ -24,6 +24,7 @@ struct Plan {
   Engine& engine;
   Call& call;
   Layout layout;
+  int64_t packed_bytes = 0;  // of the call's inline weights, at most
   // Quantized inputs whose scales are still to be checked, once they have their addresses.
   std::vector<std::pair<std::string, const Matrix*>> unchecked_scales;
 };

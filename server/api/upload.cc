@@ -86,8 +86,8 @@ class StagedUpload final : public Upload {
       QMM_ASSIGN_OR_RETURN(activations, ReadOptions("activations", message.activations()));
       QMM_RETURN_IF_ERROR(CheckServed(plan.backend(), {activations.format, stored.format}));
     }
-    QMM_RETURN_IF_ERROR(
-        engine.weights.CheckRoom(message.name(), stored.value_bytes() + stored.scale_bytes()));
+    QMM_RETURN_IF_ERROR(engine.weights.CheckRoom(
+        message.name(), PackedBytesEstimate(stored.format, stored.rows, stored.cols)));
 
     QMM_ASSIGN_OR_RETURN(const Lease memory, MapUpload(engine.uploads, plan.layout.bytes()));
     call_->Hold(memory);

@@ -15,6 +15,7 @@ using Seconds = std::chrono::duration<double>;
 using std::chrono::milliseconds;
 
 constexpr std::chrono::seconds kPaceLifetime(5);
+constexpr double kLargeCost = 0x1p32;  // multiply-adds
 constexpr int64_t kLargeRows = 128;
 constexpr int64_t kLargeBytes = int64_t{4} << 20;
 
@@ -43,7 +44,9 @@ milliseconds RetryAfter(Seconds excess) {
 
 }  // namespace
 
-bool IsLarge(const Job& job) { return job.rows >= kLargeRows || job.bytes >= kLargeBytes; }
+bool IsLarge(const Job& job) {
+  return job.rows >= kLargeRows || job.bytes >= kLargeBytes || job.cost >= kLargeCost;
+}
 
 BatchQueue::Pace BatchQueue::PaceOf(const LaneKey& key) const {
   const auto found = paces_.find(key);

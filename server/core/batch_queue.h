@@ -83,6 +83,8 @@ class BatchQueue {
   void Sweep(TimePoint now, std::vector<DroppedJob>& dropped);
   std::vector<JobPtr> TakeAll();
 
+  // While this is false, Admit would pass the next few jobs whatever they are.
+  bool may_shed() const { return !paces_.empty() || size_ >= policy_.max_queued_jobs / 2; }
   int64_t size() const { return size_; }
 
  private:

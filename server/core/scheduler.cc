@@ -12,6 +12,7 @@ namespace {
 
 // Two keep the device busy. More would only take calls one by one that could have been a batch.
 constexpr int kMaxSmallBatches = 2;
+constexpr int kWorthAnotherBatch = 8;
 
 void Pause() {
 #if defined(__x86_64__)
@@ -68,6 +69,7 @@ void Scheduler::Stop() {
 }
 
 absl::Status Scheduler::Admit(const Job& job) {
+  if (!may_shed_ && !IsLarge(job)) return absl::OkStatus();
   const TimePoint now = Clock::now();
   std::unique_lock lock(mutex_, std::defer_lock);
   LockEagerly(lock);
@@ -76,9 +78,7 @@ absl::Status Scheduler::Admit(const Job& job) {
   if (options_.spin > Duration{} && IsLarge(job) && room().large) {
     // A worker wakes up while the caller copies the job's tensors, and not after.
     spin_until_ = now + options_.spin;
-    const bool watched = spinning_;
-    lock.unlock();
-    if (!watched) wake_.notify_one();
+    UnlockAndWake(lock, true);
   }
   return absl::OkStatus();
 }
@@ -91,12 +91,14 @@ void Scheduler::Submit(JobPtr job) {
     job->Finish(refusal_);
     return;
   }
-  const bool has_room = IsLarge(*job) ? room().large : room().small;
+  // A few small jobs are better left to gather until the running small batch ends.
+  const bool gathering =
+      running_small_ > 0 && queue_.size() < kWorthAnotherBatch && job->priority != Priority::kHigh;
+  const bool needs_worker = IsLarge(*job) ? room().large : room().small && !gathering;
   queue_.Push(std::move(job), Clock::now());
-  const bool watched = spinning_;
-  lock.unlock();
+  if (may_shed_ != queue_.may_shed()) may_shed_ = queue_.may_shed();
+  UnlockAndWake(lock, needs_worker);
   changes_.fetch_add(1, std::memory_order_relaxed);
-  if (has_room && !watched) wake_.notify_one();
 }
 
 bool Scheduler::TryPrepareOnWorker(const std::function<void()>& prepare) {
@@ -135,6 +137,7 @@ Duration Scheduler::busy_time() {
 void Scheduler::Work(Worker& worker) {
   std::unique_lock lock(mutex_);
   while (refusal_.ok()) {
+    waking_ = false;
     std::vector<DroppedJob> dropped;
     std::optional<Batch> batch = queue_.Pop(Clock::now(), room(), dropped);
     if (!batch && dropped.empty()) {
@@ -160,11 +163,7 @@ void Scheduler::Run(Worker& worker, Batch batch, std::unique_lock<std::mutex>& l
   ++running;
   worker.running = &batch;
   worker.started = started;
-  const auto pass_on = [&] {
-    const bool more = !spinning_ && queue_.NextDue(room()) != TimePoint::max();
-    lock.unlock();
-    if (more) wake_.notify_one();
-  };
+  const auto pass_on = [&] { UnlockAndWake(lock, queue_.NextDue(room()) != TimePoint::max()); };
   pass_on();
 
   const std::vector<absl::Status> results = Launch(*worker.stream, batch.jobs);
@@ -212,6 +211,12 @@ void Scheduler::Wait(std::unique_lock<std::mutex>& lock) {
   } else {
     wake_.wait_until(lock, due);
   }
+}
+
+void Scheduler::UnlockAndWake(std::unique_lock<std::mutex>& lock, bool needed) {
+  const bool wake = needed && !spinning_ && !std::exchange(waking_, true);
+  lock.unlock();
+  if (wake) wake_.notify_one();
 }
 
 BatchQueue::Room Scheduler::room() const {

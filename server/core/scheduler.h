@@ -69,6 +69,8 @@ class Scheduler {
   // Both are entered and left with the lock held.
   void Run(Worker& worker, Batch batch, std::unique_lock<std::mutex>& lock);
   void Wait(std::unique_lock<std::mutex>& lock);
+  // Releases the lock, and makes sure that some worker will look at the queue if `needed`.
+  void UnlockAndWake(std::unique_lock<std::mutex>& lock, bool needed);
   BatchQueue::Room room() const;
   void Fail(const absl::Status& cause);
 
@@ -76,12 +78,15 @@ class Scheduler {
   std::vector<Worker> workers_;
   alignas(64) std::atomic<uint64_t> changes_ = 0;  // what the spinning worker watches
 
+  alignas(64) std::atomic<bool> may_shed_ = false;  // as of the last submission
+
   // The standard mutex, which ThreadSanitizer sees into, guards the rest and each Worker's state.
   alignas(64) std::mutex mutex_;
   std::condition_variable wake_;
   BatchQueue queue_;
   absl::Status refusal_;  // not OK once the scheduler has stopped or failed
   bool spinning_ = false;
+  bool waking_ = false;  // a worker was notified, and none has looked at the queue since
   TimePoint spin_until_;
   std::function<void()> errand_;  // for the spinning worker; set until it has been run
   int running_small_ = 0;

@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/formats/codec.h"
 #include "kernels/plugin/status_macros.h"
+#include "kernels/reference/host_matrix.h"
 #include "server/core/errors.h"
 #include "server/core/launch.h"
 
@@ -40,6 +41,14 @@ absl::Status CheckCodes(const Matrix& matrix) {
   return absl::InvalidArgumentError(absl::StrCat("codes: NaN at row ", at / matrix.cols,
                                                  ", column ", at % matrix.cols,
                                                  "; weights must be finite"));
+}
+
+absl::Status CheckBias(const Matrix& bias) {
+  for (int64_t col = 0; col < bias.cols; ++col) {
+    if (!IsNan(reference::GetElement(bias, 0, col))) continue;
+    return absl::InvalidArgumentError(absl::StrCat("bias.values: NaN at ", col));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status BadScale(int64_t index, float value, bool allow_nan) {
@@ -81,6 +90,12 @@ absl::Status NotFound(std::string_view name) {
 }
 
 }  // namespace
+
+int64_t PackedBytesEstimate(Format format, int64_t rows, int64_t cols) {
+  const int64_t plain = CodeBytes(format, rows, cols) + ScaleBytes(format, rows, cols);
+  const int64_t padded = CodeBytes(format, RoundUp(rows, 64), RoundUp(cols, 128));
+  return padded > plain + (int64_t{1} << 20) ? padded : plain;
+}
 
 absl::Status CheckScales(const Matrix& quantized, bool allow_nan) {
   const std::span<const uint8_t> scales = Bytes(quantized.scales, quantized.scale_bytes());
@@ -136,6 +151,7 @@ absl::StatusOr<WeightStore::Entry> WeightStore::Put(Stream& stream, const std::s
                                                     const WeightsInput& input,
                                                     const QuantizeOptions& activations,
                                                     bool replace) {
+  if (input.bias != nullptr) QMM_RETURN_IF_ERROR(CheckBias(*input.bias));
   const absl::StatusOr<WeightsSource> source = PrepareWeights(stream, input);
   if (!source.ok()) return Prefixed("weights.", source.status());
   const Matrix& matrix = source->matrix;
@@ -147,7 +163,8 @@ absl::StatusOr<WeightStore::Entry> WeightStore::Put(Stream& stream, const std::s
   std::unique_lock lock(mutex_);
   QMM_ASSIGN_OR_RETURN(other, FindSame(*weights, replace));
   if (other) return other;
-  QMM_RETURN_IF_ERROR(CheckBytes(name, matrix.value_bytes() + matrix.scale_bytes()));
+  QMM_RETURN_IF_ERROR(
+      CheckBytes(name, PackedBytesEstimate(matrix.format, matrix.rows, matrix.cols)));
   lock.unlock();
 
   QMM_ASSIGN_OR_RETURN(weights->packed, stream.PackWeights(*source));

@@ -26,6 +26,10 @@ struct WeightsInput {
   const Matrix* bias = nullptr;
 };
 
+// What to check against limits before packing. Back ends pad weights to whole tiles, which
+// multiplies the size of a very thin matrix.
+int64_t PackedBytesEstimate(Format format, int64_t rows, int64_t cols);
+
 // Refuses negative and infinite scales, and NaN ones unless `allow_nan`.
 absl::Status CheckScales(const Matrix& quantized, bool allow_nan);
 

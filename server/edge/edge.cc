@@ -1,5 +1,6 @@
 #include "server/edge/edge.h"
 
+#include <filesystem>
 #include <future>
 #include <optional>
 #include <span>
@@ -93,6 +94,14 @@ bool IsUnix(const std::string& address) {
 absl::Status CheckAddress(const std::string& address) {
   if (IsUnix(address)) {
     const std::string path = UnixSocketPath(address);
+    if (address.starts_with("unix:")) {
+      std::error_code ignored;
+      const auto folder = std::filesystem::absolute(path, ignored).parent_path();
+      if (path.empty() || !std::filesystem::is_directory(folder, ignored)) {
+        return absl::InvalidArgumentError(
+            "expected unix:PATH in a folder that exists to listen on, got " + Quoted(address));
+      }
+    }
     if (path.empty() || !UnixSocketIsLive(path)) return absl::OkStatus();
     return absl::UnavailableError("another process is listening on " + Quoted(address));
   }

@@ -267,6 +267,7 @@ class StreamReactor final : public LockedReactor<grpc::ServerBidiReactor<ByteBuf
  public:
   StreamReactor(Site& site, grpc::CallbackServerContext* context)
       : LockedReactor(site, Rpc::kStreamCalls, context) {
+    caller_.staged_bytes = &staged_bytes_;
     if (const absl::Status status = Admit(); !status.ok()) {
       Close(status);
       return;
@@ -334,7 +335,7 @@ class StreamReactor final : public LockedReactor<grpc::ServerBidiReactor<ByteBuf
     if (broken_) unsent_.clear();
     const int64_t calls = unanswered_ + std::ssize(unsent_);
     if (!closing_ && !reading_ && calls < site_.max_stream_calls &&
-        bytes_ < site_.max_stream_bytes) {
+        bytes_ + staged_bytes_ < site_.max_stream_bytes) {
       reading_ = true;
       StartRead(&request_);
     }
@@ -353,6 +354,7 @@ class StreamReactor final : public LockedReactor<grpc::ServerBidiReactor<ByteBuf
   std::deque<ByteBuffer> unsent_;  // the first is being written
   int64_t unanswered_ = 0;
   int64_t bytes_ = 0;  // of unanswered requests and unsent responses
+  std::atomic<int64_t> staged_bytes_ = 0;
   bool reading_ = false;
   bool writing_ = false;
   bool broken_ = false;

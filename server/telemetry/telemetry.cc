@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/plugin/build_info.h"
 #include "prometheus/counter.h"
@@ -125,7 +126,9 @@ class PrometheusTelemetry final : public Telemetry {
 
   absl::StatusOr<std::string> Expose(const std::string& address) override {
     const size_t colon = address.rfind(':');
-    if (colon == std::string::npos || colon == 0) {
+    uint32_t port = 0;
+    if (colon == std::string::npos || colon == 0 ||
+        !absl::SimpleAtoi(address.substr(colon + 1), &port) || port > 65535) {
       return absl::InvalidArgumentError("--metrics_listen: expected HOST:PORT, got " +
                                         Quoted(address));
     }

@@ -96,6 +96,19 @@ TEST_F(EngineTest, ASpinningWorkerPreparesAJobAndThenRunsIt) {
   }
 }
 
+TEST(CopyCrew, CopiesPastTheCacheAtAnyAlignment) {
+  std::string from(300, '\0');
+  std::ranges::generate(from, std::mt19937(1));
+  for (size_t offset = 0; offset < 64; ++offset) {
+    for (const size_t size : {0, 1, 63, 64, 299}) {
+      std::string to(400, 'x');
+      const std::string expected = std::string(to).replace(offset, size, from, 1, size);
+      CopyPastCache(&to[offset], &from[1], size);
+      ASSERT_EQ(to, expected);
+    }
+  }
+}
+
 TEST(CopyCrew, CoversEveryByteOnce) {
   CopyCrew crew(2);
   OnThreads(2, [&](int thread) {

@@ -159,6 +159,15 @@ def test_errors_name_the_field(client, field, fields):
     )
 
 
+def test_a_resident_bias_may_not_be_nan(client):
+    upload = {
+        "name": "w",
+        "weights": wire.operand(FP8),
+        "bias": wire.tensor(np.full(4, np.nan, F32)),
+    }
+    fails("INVALID_ARGUMENT", "bias.values", client.call, "PutWeights", upload)
+
+
 def test_bytes_that_are_no_request_are_refused(client):
     raw = client.channel.unary_unary("/qmm.v1.QuantizedMatmul/ScaledGemm")
     fails("INVALID_ARGUMENT", "not a valid", raw, b"\x0a\xff\xff\xff\xff\x0f")

@@ -28,6 +28,27 @@ def test_what_can_never_fit_is_refused_without_a_retry_hint(start):
     assert sums(client.call("ScaledGemm", **product(1, rows=256))) == {16}
 
 
+def test_thin_weights_count_at_their_padded_size(start):
+    client = start("--backend=cpu", "--max_resident_bytes=1MiB", "--max_queued_bytes=3MiB").client
+    thin = ones(1, 1 << 15)
+    fails("RESOURCE_EXHAUSTED", "2097152 bytes", client.put, "w", thin)
+    request = {"shared_a": wire.operand(thin), "products": [{"b": wire.operand(thin)}] * 2}
+    fails("RESOURCE_EXHAUSTED", "products[1].b", client.call, "MultiGemm", **request)
+
+
+def test_one_stream_leaves_staging_memory_to_others(start):
+    server = start("--max_queued_bytes=16MiB").with_ones()
+    server.client.put("wide", ones(1024, 16))
+    held, stream = server.hold(), server.client.stream()
+    for tag in range(100):  # 25 MiB of replies
+        stream.send(tag, scaled_gemm=product(1, rows=64, weights="wide"))
+    wait_until(lambda: server.metrics()["qmm_queued_bytes"] >= 3 << 20)
+    other = server.client.start(product(1, rows=128, weights="wide"))
+    assert sums(other.result()) == {16} and server.metrics()["qmm_queued_bytes"] < 8 << 20
+    server.release()
+    assert not any(answer.error.code for answer in stream.finish().values()) and held.result()
+
+
 def test_a_full_queue_sheds_with_a_retry_hint(start):
     server = start("--max_queued_calls=2", "--max_queued_bytes=8KiB").with_ones()
     client = server.client
