@@ -46,6 +46,9 @@ struct Config {
   static constexpr int kActivationBytes = kM * kStepK * 2;
   static constexpr int kStages = std::min(
       8, (kMaxSharedBytes / kBlocks - 2048) / (kActivationBytes + kCodeBytes + kScaleBytes));
+  // A step's last products usually run on into the next, which frees its stage. Block scales need
+  // them at once, and with only two stages the refill cannot wait.
+  static constexpr bool kFinishesSteps = kBlockScaled || kStages < 3;
 
   struct Stages {
     uint16_t a[kStages][2][kM][kStepK / 2];
@@ -156,12 +159,15 @@ QMM_DEVICE void Multiply(const Params& params, typename C::Shared& shared, const
       }
       CommitProducts();
       AwaitProducts(1);
-      if (half == 0 && step > work.first_step && lane == 0) {
+      if (!C::kFinishesSteps && half == 0 && step > work.first_step && lane == 0) {
         shared.pipeline.empty[last_stage].Arrive();
       }
     }
-    if constexpr (C::kBlockScaled) {
+    if constexpr (C::kFinishesSteps) {
       AwaitProducts(0);
+      if (lane == 0) shared.pipeline.empty[at.stage].Arrive();
+    }
+    if constexpr (C::kBlockScaled) {
       Pin(partial);
       QMM_UNROLL
       for (int i = 0; i < C::kM / 2; ++i) sums[i] = fmaf(partial[i], block_scale, sums[i]);
