@@ -175,6 +175,7 @@ void ReadWeights(FlagReader& flags, Config& config) {
     std::string names = "one of";
     for (const Format format : kFormats) (names += " ") += Name(format);
     flags.Require(config.weights_options.format != Format::kDense, FLAGS_weights_format, names);
+    flags.Require(!config.weights.empty(), FLAGS_weights_format, "--weights beside it");
   }
 }
 

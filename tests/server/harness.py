@@ -168,8 +168,11 @@ class Server(ServerProcess):
     def hold(self, request=None):
         """Occupies the stream until release()."""
         call = self.client.start(request or product(HOLD))
-        wait_until(self.gate.with_suffix(".held").exists)
+        self.wait_until_held()
         return call
+
+    def wait_until_held(self):
+        wait_until(self.gate.with_suffix(".held").exists)
 
     def release(self):
         self.gate.touch()

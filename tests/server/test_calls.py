@@ -194,6 +194,7 @@ def test_a_stream_answers_out_of_order_and_times_calls_out(start):
     server = start().with_ones()
     stream = server.client.stream()
     stream.send(1, scaled_gemm=product(HOLD, rows=128))
+    server.wait_until_held()
     stream.send(2, scaled_gemm=product(2, rows=128), timeout_micros=1000)
     stream.send(3, scaled_gemm=product(3), timeout_micros=2**64 - 1)
     early = {answer.tag: answer.error.code for answer in (stream.receive(), stream.receive())}

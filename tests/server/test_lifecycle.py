@@ -48,6 +48,7 @@ def watch_health(server):
         ("--batch_delay=-1s", "batch_delay"),
         ("--weights=/no/such/model", "/no/such/model"),
         ("--weights_format=int4", "nvfp4"),
+        ("--weights_format=nvfp4", "--weights beside it"),
         ("--tls_key=/no/such/key", "/no/such/key"),
         ("--token_file=/dev/null", "no token"),
         ("stray", "stray"),
