@@ -46,10 +46,13 @@ Connection::Connection(const ClientOptions& options, const Address& address,
   grpc::ChannelArguments arguments = TunedArguments();
   if (address.local) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   if (!address.single && target == address.target) {
-    // Watching health takes a draining replica out of rotation before it stops.
-    arguments.SetServiceConfigJSON(
-        absl::StrCat(R"({"healthCheckConfig": {"serviceName": ""}, "loadBalancingConfig": [{")",
-                     options.load_balancing_policy, R"(": {}}]})"));
+    // In a fixed list, watching health takes a draining replica out of rotation before it stops. A
+    // name is resolved again only when a connection ends, so there it could leave no replica at
+    // all.
+    const char* health =
+        address.endpoints.empty() ? "" : R"("healthCheckConfig": {"serviceName": ""}, )";
+    arguments.SetServiceConfigJSON(absl::StrCat("{", health, R"("loadBalancingConfig": [{")",
+                                                options.load_balancing_policy, R"(": {}}]})"));
   }
   std::shared_ptr<grpc::ChannelCredentials> credentials = grpc::InsecureChannelCredentials();
   if (const auto& tls = options.tls) {

@@ -126,9 +126,11 @@ absl::StatusOr<std::unique_ptr<grpc::Server>> Listen(grpc::ServerBuilder& builde
   }
   std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
   if (!server) {
-    return absl::UnavailableError(
-        absl::StrCat("cannot listen on ", absl::StrJoin(addresses, ", "), "; is the address in use",
-                     tls.certificate.empty() ? "?" : ", or --tls_key not the key of --tls_cert?"));
+    return absl::UnavailableError(absl::StrCat(
+        "cannot listen on ", absl::StrJoin(addresses, ", "), "; is the address in use",
+        tls.certificate.empty()
+            ? "?"
+            : ", --tls_key not the key of --tls_cert, or --tls_client_ca not a certificate?"));
   }
   for (size_t i = 0; i < addresses.size(); ++i) {
     std::string& address = addresses[i];

@@ -32,9 +32,14 @@ _CHANNEL_OPTIONS: list[tuple[str, Any]] = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.dns_min_time_between_resolutions_ms", 2000),
+    # A replica that has frozen would otherwise keep its share of the calls.
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.http2.max_pings_without_data", 0),
 ]
-# Watching health takes a draining replica out of rotation before it stops.
-_BALANCED = {"loadBalancingConfig": [{"round_robin": {}}], "healthCheckConfig": {"serviceName": ""}}
+_BALANCED = {"loadBalancingConfig": [{"round_robin": {}}]}
+# In a fixed list, watching health takes a draining replica out of rotation before it stops. A name
+# is resolved again only when a connection ends, so there it could leave no replica at all.
+_WATCHED = {**_BALANCED, "healthCheckConfig": {"serviceName": ""}}
 
 
 @contextlib.contextmanager
@@ -76,7 +81,8 @@ class Dialer:
     def dial(self, target: str) -> grpc.Channel:
         options = self._options
         if target == self.address.target and not self.address.single:
-            options = [*options, ("grpc.service_config", json.dumps(_BALANCED))]
+            config = _WATCHED if target.startswith(("ipv4:", "ipv6:")) else _BALANCED
+            options = [*options, ("grpc.service_config", json.dumps(config))]
         if self._credentials is None:
             return grpc.insecure_channel(target, options)
         return grpc.secure_channel(target, self._credentials, options)

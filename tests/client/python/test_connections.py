@@ -88,6 +88,18 @@ def test_replicas_share_the_load_and_cover_for_each_other(start_server):
         check(client, NEW_W)
 
 
+def test_a_draining_replica_behind_a_name_is_used_until_it_stops(start_server, cli):
+    server = start_server("--shutdown_grace=10m")
+    # The DNS resolver, which asks nobody about a literal address.
+    name = f"dns://127.0.0.1:1/{server.address}"
+    server.process.terminate()
+    while cli.run(f"--server={server.address}", "health").returncode == 0:
+        pass
+    with qmm.Client(name, max_attempts=1) as client:
+        assert client.list_weights() == []
+    cli(f"--server={name}", "ls")
+
+
 def test_a_server_that_missed_a_replacement_never_answers_from_the_old_weights(server, client):
     with qmm.Client(server.address) as owner:
         client.put_weights("w", W, "fp8_row")
