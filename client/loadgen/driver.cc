@@ -9,6 +9,7 @@
 #include <thread>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "client/loadgen/report.h"
@@ -170,9 +171,13 @@ class Driver {
   }
 
   void OnError(const Request& request, const absl::Status& error) {
+    // A server may shed a call that it sees will miss its deadline.
+    const bool too_late =
+        absl::IsDeadlineExceeded(error) ||
+        (absl::IsResourceExhausted(error) && absl::StrContains(error.message(), "its deadline"));
     std::unique_lock lock(mutex_);
     if ((request.fate == Fate::kCancel && absl::IsCancelled(error)) ||
-        (request.fate == Fate::kTightDeadline && absl::IsDeadlineExceeded(error))) {
+        (request.fate == Fate::kTightDeadline && too_late)) {
       ++point_.cancelled;
     } else {
       point_.errors[error.code()].Add(std::string(error.message()));
