@@ -36,7 +36,7 @@ _CHANNEL_OPTIONS: list[tuple[str, Any]] = [
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
-_BALANCED = {"loadBalancingConfig": [{"round_robin": {}}]}
+_BALANCED: dict[str, Any] = {"loadBalancingConfig": [{"round_robin": {}}]}
 # In a fixed list, watching health takes a draining replica out of rotation before it stops. A name
 # is resolved again only when a connection ends, so there it could leave no replica at all.
 _WATCHED = {**_BALANCED, "healthCheckConfig": {"serviceName": ""}}
