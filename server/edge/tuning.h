@@ -2,6 +2,7 @@
 // no-work echo is a true floor.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 
 namespace grpc {
@@ -14,6 +15,7 @@ struct TransportLimits {
   int64_t max_request_bytes = int64_t{256} << 20;
   int64_t max_buffered_bytes = int64_t{2} << 30;  // of requests still arriving, on all connections
   int max_connection_calls = 1024;
+  std::chrono::milliseconds max_connection_age{};  // none if zero
 };
 
 // Stops malloc from returning the pages of gRPC's large buffers to the system after every call,

@@ -88,6 +88,8 @@ struct RunOpRequest {
   std::vector<Tensor> inputs;
   std::map<std::string, std::string> arguments;
   std::vector<Bytes> outputs;  // one for each output, or none to have them in private memory
+  // Weights whose digests are to be checked. Uploads that an argument names need not be listed.
+  std::vector<WeightsRef> weights;
 };
 
 struct TensorsResult {
