@@ -17,6 +17,8 @@ namespace {
 using Part = RequestWriter::UploadPart;
 
 constexpr size_t kChunkBytes = 1 << 20;
+// No weights have this digest, and the server quotes it when it refuses the call.
+constexpr char kFailedUpload[] = "none, as the upload failed";
 
 // An upload's buffers, const or not as the request is.
 template <typename PutRequest>
@@ -50,15 +52,24 @@ Outcome Ask(const Connection& connection, const char* method, WireWriter request
   return call.FinishWith(reply);
 }
 
-// Leaves `digest` empty if the replica has nothing under the name.
-Outcome AskDigest(const Connection& connection, const std::string& name, absl::Time deadline,
-                  std::string& digest) {
+// Leaves `found` as it is if the replica has nothing under the name.
+Outcome AskFor(const Connection& connection, const std::string& name, absl::Time deadline,
+               WeightsInfo& found) {
+  WireWriter request;
+  request.String(v1::ListWeightsRequest::kNameFieldNumber, name);
   v1::ListWeightsResponse reply;
-  Outcome outcome = Ask(connection, "ListWeights", {}, deadline, reply);
+  Outcome outcome = Ask(connection, "ListWeights", std::move(request), deadline, reply);
   for (const v1::WeightsInfo& weights : reply.weights()) {
-    if (weights.name() == name) digest = weights.digest();
+    if (weights.name() == name) found = ReadWeightsInfo(weights);
   }
   return outcome;
+}
+
+Outcome AskToDelete(const Connection& connection, const std::string& name, absl::Time deadline) {
+  WireWriter request;
+  request.String(v1::DeleteWeightsRequest::kNameFieldNumber, name);
+  v1::DeleteWeightsResponse reply;
+  return Ask(connection, "DeleteWeights", std::move(request), deadline, reply);
 }
 
 int64_t Rows(const WeightsInfo& weights) { return weights.shape.empty() ? 0 : weights.shape[0]; }
@@ -73,12 +84,14 @@ Catalog::Catalog(const ClientOptions& options, const Address& address)
 
 // Passes over replicas that are down, unless all are, and stops at any other failure.
 template <typename Visit>
-absl::Status Catalog::OnEveryReplica(absl::Time deadline, Visit visit) {
+absl::Status Catalog::OnEveryReplica(absl::Time deadline, Visit visit, size_t* count) {
   return RetryPolicy(options_.max_attempts, deadline).Run([&] {
     Outcome outcome;
     bool reached = false;
-    for (const std::string& replica : address_.ListReplicas()) {
-      outcome = visit(ConnectTo(replica));
+    const std::vector<std::string> replicas = address_.ListReplicas();
+    if (count != nullptr) *count = replicas.size();
+    for (const std::string& replica : replicas) {
+      outcome = visit(replica);
       if (!outcome.status.ok() && !absl::IsUnavailable(outcome.status)) return outcome;
       reached |= outcome.status.ok();
     }
@@ -98,32 +111,88 @@ absl::StatusOr<WeightsInfo> Catalog::Put(PutWeightsRequest request, absl::Time d
 
   const std::string name = request.name;
   const std::lock_guard changing(ChangeMutex(name));
-  Upload upload = Recall(name);
+  Deliveries deliveries;
   WeightsInfo stored;
-  absl::Status status = OnEveryReplica(deadline, [&](const Connection& connection) {
-    if (request.replace && options_.restore_weights) {
-      std::string digest;
-      Outcome listed = AskDigest(connection, name, deadline, digest);
-      if (!listed.status.ok()) return listed;
-      upload.superseded.insert(digest);
-    }
-    return Send(connection, request, deadline, stored);
-  });
+  const auto deliver = [&](const std::string& replica) {
+    const Connection connection = ConnectTo(replica);
+    WeightsInfo before;
+    Outcome outcome = AskFor(connection, name, deadline, before);
+    if (!outcome.status.ok()) return outcome;
+    Delivery& delivery = deliveries.try_emplace(replica, Delivery{before}).first->second;
+    outcome = Send(connection, request, deadline, stored);
+    delivery.taken |= outcome.status.ok();
+    delivery.unanswered |=
+        absl::IsUnavailable(outcome.status) || absl::IsDeadlineExceeded(outcome.status);
+    return outcome;
+  };
+  size_t replicas = 0;
+  if (const absl::Status status = OnEveryReplica(deadline, deliver, &replicas); !status.ok()) {
+    const std::string outcome = Withdraw(name, stored.digest, deliveries, replicas);
+    return absl::Status(status.code(), absl::StrCat(status.message(), outcome));
+  }
 
-  const std::lock_guard lock(mutex_);
-  if (!status.ok()) {
-    // Replicas that took it before another refused go back to the previous upload when next used.
-    const auto previous = uploads_.find(name);
-    if (previous != uploads_.end()) previous->second.superseded.insert(stored.digest);
-    return status;
+  Upload upload = Recall(name);
+  for (const auto& [replica, delivery] : deliveries) {
+    upload.superseded.insert(delivery.before.digest);
   }
   upload.superseded.insert(std::exchange(upload.digest, stored.digest));
   upload.rows = Rows(stored);
   if (options_.restore_weights) {
     upload.request = std::make_shared<PutWeightsRequest>(std::move(request));
   }
+  const std::lock_guard lock(mutex_);
   uploads_[name] = std::move(upload);
   return stored;
+}
+
+// Undoes a failed upload, whose digest is known if any replica took it. Returns what to add to the
+// error.
+std::string Catalog::Withdraw(const std::string& name, const std::string& digest,
+                              const Deliveries& deliveries, size_t replicas) {
+  int taken = 0;
+  int emptied = 0;
+  int in_doubt = 0;
+  Upload earlier = {.digest = kFailedUpload};
+  for (const auto& [replica, delivery] : deliveries) {
+    const WeightsInfo& before = delivery.before;
+    if (!before.digest.empty()) earlier = {.digest = before.digest, .rows = Rows(before)};
+    if (delivery.taken) {
+      ++taken;
+      const absl::StatusOr<bool> whole = Revert(replica, name, digest, before);
+      in_doubt += !whole.ok();
+      emptied += !whole.value_or(true);
+    } else {
+      in_doubt += delivery.unanswered;
+    }
+  }
+  if (in_doubt > 0) {  // calls then insist on what was there before, and put it back if they can
+    const std::lock_guard lock(mutex_);
+    uploads_.try_emplace(name, std::move(earlier)).first->second.superseded.insert(digest);
+  }
+  if (replicas == 1 && in_doubt == 0) return "";
+  return absl::StrCat(
+      "; ", taken, " of ", replicas, " replicas took the upload, and ",
+      in_doubt > 0 ? absl::StrCat(in_doubt, " may hold it now") : "none holds it now",
+      emptied > 0 ? absl::StrCat("; ", emptied, " lost the weights that it replaced") : "");
+}
+
+// Takes the content of `digest` off a replica. Returns false if what it replaced is lost.
+absl::StatusOr<bool> Catalog::Revert(const std::string& replica, const std::string& name,
+                                     const std::string& digest, const WeightsInfo& before) {
+  if (before.digest == digest) return true;
+  const Connection connection = ConnectTo(replica);
+  WeightsInfo present;
+  QMM_RETURN_IF_ERROR(AskFor(connection, name, absl::Now() + options_.timeout, present).status);
+  if (present.digest != digest) return true;  // someone else has changed it since
+
+  if (const Upload own = Recall(name); own.request != nullptr && own.digest == before.digest) {
+    PutWeightsRequest request = *own.request;
+    request.replace = true;
+    const absl::Time deadline = absl::Now() + options_.upload_timeout;
+    if (Send(connection, request, deadline, present).status.ok()) return true;
+  }
+  QMM_RETURN_IF_ERROR(AskToDelete(connection, name, absl::Now() + options_.timeout).status);
+  return before.digest.empty();
 }
 
 absl::Status Catalog::Delete(const std::string& name, absl::Time deadline) {
@@ -131,11 +200,8 @@ absl::Status Catalog::Delete(const std::string& name, absl::Time deadline) {
   const std::lock_guard changing(ChangeMutex(name));
   absl::Status missing;
   bool deleted = false;
-  const absl::Status status = OnEveryReplica(deadline, [&](const Connection& connection) {
-    WireWriter request;
-    request.String(v1::DeleteWeightsRequest::kNameFieldNumber, name);
-    v1::DeleteWeightsResponse reply;
-    Outcome outcome = Ask(connection, "DeleteWeights", std::move(request), deadline, reply);
+  const absl::Status status = OnEveryReplica(deadline, [&](const std::string& replica) {
+    Outcome outcome = AskToDelete(ConnectTo(replica), name, deadline);
     deleted |= outcome.status.ok();
     if (absl::IsNotFound(outcome.status)) missing = std::exchange(outcome.status, {});
     return outcome;
@@ -202,13 +268,13 @@ absl::StatusOr<bool> Catalog::Restore(const std::string& name, const std::string
   if (upload.request == nullptr) return false;
   const absl::Time deadline = absl::Now() + options_.upload_timeout;
   const Connection connection = ConnectTo(replica);
-  std::string present;
-  QMM_RETURN_IF_ERROR(AskDigest(connection, name, absl::Now() + options_.timeout, present).status);
-  if (present == upload.digest) return true;
-  if (!present.empty() && !upload.superseded.contains(present)) return false;
+  WeightsInfo present;
+  QMM_RETURN_IF_ERROR(AskFor(connection, name, absl::Now() + options_.timeout, present).status);
+  if (present.digest == upload.digest) return true;
+  if (!present.digest.empty() && !upload.superseded.contains(present.digest)) return false;
 
   PutWeightsRequest request = *upload.request;
-  request.replace = !present.empty();
+  request.replace = !present.digest.empty();
   WeightsInfo stored;
   QMM_RETURN_IF_ERROR(Send(connection, request, deadline, stored).status);
   return true;

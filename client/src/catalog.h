@@ -19,13 +19,15 @@ class Catalog {
  public:
   Catalog(const ClientOptions& options, const Address& address);
 
+  // If it fails, the upload is withdrawn from the replicas that took it.
   absl::StatusOr<WeightsInfo> Put(PutWeightsRequest request, absl::Time deadline);
   absl::Status Delete(const std::string& name, absl::Time deadline);
   absl::StatusOr<std::vector<WeightsInfo>> List(absl::Time deadline);
   absl::StatusOr<ServerInfo> GetServerInfo(absl::Time deadline);
   absl::Status CheckHealth(absl::Time deadline);
 
-  // Of this client's latest upload under the name; empty if there was none.
+  // Of this client's latest upload under the name, or of what the name held before an upload that
+  // failed and may have stayed somewhere. Empty if there was neither.
   std::string DigestOf(const std::string& name);
 
   // N of the weights, asked for only if it is not remembered.
@@ -46,13 +48,25 @@ class Catalog {
     std::shared_ptr<const PutWeightsRequest> request;  // if weights are to be restored
   };
 
+  // What became of an upload on one replica.
+  struct Delivery {
+    WeightsInfo before;  // with no digest if the name was free
+    bool taken = false;
+    bool unanswered = false;  // so it may have been taken
+  };
+  using Deliveries = std::map<std::string, Delivery>;
+
+  std::string Withdraw(const std::string& name, const std::string& digest,
+                       const Deliveries& deliveries, size_t replicas);
+  absl::StatusOr<bool> Revert(const std::string& replica, const std::string& name,
+                              const std::string& digest, const WeightsInfo& before);
   Connection ConnectTo(const std::string& replica) const;
   std::mutex& ChangeMutex(const std::string& name);
   Upload Recall(const std::string& name);
   Outcome Send(const Connection& connection, const PutWeightsRequest& request, absl::Time deadline,
                WeightsInfo& stored) const;
   template <typename Visit>
-  absl::Status OnEveryReplica(absl::Time deadline, Visit visit);
+  absl::Status OnEveryReplica(absl::Time deadline, Visit visit, size_t* count = nullptr);
 
   const ClientOptions& options_;
   const Address& address_;

@@ -1,6 +1,7 @@
 #include "client/src/request_writer.h"
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "client/src/region.h"
@@ -149,11 +150,21 @@ void RequestWriter::Fields(const RunOpRequest& request) {
   using Wire = v1::RunOpRequest;
   out_.String(Wire::kNameFieldNumber, request.name);
   for (const Tensor& input : request.inputs) Field(Wire::kInputsFieldNumber, input);
-  for (const auto& argument : request.arguments) {
-    out_.Nested(Wire::kArgumentsFieldNumber, [&] {  // a map is a list of these pairs
-      out_.String(1, argument.first);
-      out_.String(2, argument.second);
+  const auto map_entry = [this](int field, const std::string& key, const std::string& value) {
+    out_.Nested(field, [&] {
+      out_.String(1, key);
+      out_.String(2, value);
     });
+  };
+  std::map<std::string, std::string> digests;  // any argument may be the name of weights
+  for (const auto& [key, value] : request.arguments) {
+    map_entry(Wire::kArgumentsFieldNumber, key, value);
+    digests.try_emplace(value);
+  }
+  for (const WeightsRef& weights : request.weights) digests[weights.name] = weights.digest;
+  for (const auto& [name, given] : digests) {
+    const std::string digest = DigestOf({name, given});
+    if (!digest.empty()) map_entry(Wire::kWeightsDigestsFieldNumber, name, digest);
   }
   // The server takes a slice for every output or for none.
   const bool in_place =

@@ -9,6 +9,12 @@
 namespace qmm::server {
 namespace {
 
+absl::Status CheckDigest(const ResidentWeights& weights, const std::string& wanted) {
+  if (wanted.empty() || wanted == weights.digest) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(Quoted(weights.name), " has the digest ",
+                                                    weights.digest, ", not ", Quoted(wanted)));
+}
+
 // One request to an operation, and the weights that it has been shown.
 class OpCall final : public OpHost {
  public:
@@ -19,6 +25,9 @@ class OpCall final : public OpHost {
     if (!weights) {
       QMM_ASSIGN_OR_RETURN(weights, store_.Find(name));
     }
+    if (const auto wanted = digests.find(name); wanted != digests.end()) {
+      QMM_RETURN_IF_ERROR(Prefixed("weights_digests: ", CheckDigest(*weights, wanted->second)));
+    }
     return OpWeights{weights->packed.get(), weights->format,   weights->rows,
                      weights->cols,         weights->has_bias, weights->activations};
   }
@@ -26,6 +35,7 @@ class OpCall final : public OpHost {
   absl::Status CheckLive() override { return job_.CheckLive(Clock::now()); }
 
   OpRequest request;
+  std::map<std::string, std::string> digests;  // by name, of the weights that the caller expects
   OpPlan plan;
 
  private:
@@ -85,6 +95,7 @@ absl::Status PlanRunOp(Plan& plan, const PluginRegistry& plugins, const v1::RunO
 
   const auto op = std::make_shared<OpCall>(plan.engine.weights, plan.call);
   QMM_RETURN_IF_ERROR(PlanInputs(plan, request, op->request));
+  op->digests.insert(request.weights_digests().begin(), request.weights_digests().end());
   QMM_ASSIGN_OR_RETURN(op->plan, (*operation)->Plan(op->request, *op));
   QMM_RETURN_IF_ERROR(PlanOutputs(plan, request, op->plan, response));
   plan.call.cost += static_cast<double>(plan.call.bytes);

@@ -17,9 +17,16 @@ bool SharesDeviceMemory(const BackendInfo& backend) {
   return backend.kind == DeviceKind::kCuda || backend.kind == DeviceKind::kHip;
 }
 
-absl::StatusOr<Reply> ListWeights(const Api& api) {
+absl::StatusOr<Reply> ListWeights(const Api& api, const Rope& bytes) {
+  v1::ListWeightsRequest request;
+  QMM_RETURN_IF_ERROR(ParseSkeleton(bytes, request));
   v1::ListWeightsResponse response;
-  for (const auto& weights : api.engine.weights.List()) Describe(*weights, *response.add_weights());
+  WeightStore& store = api.engine.weights;
+  if (request.name().empty()) {
+    for (const auto& weights : store.List()) Describe(*weights, *response.add_weights());
+  } else if (const auto weights = store.Find(request.name()); weights.ok()) {
+    Describe(**weights, *response.add_weights());
+  }
   return SerializeSkeleton(response);
 }
 
@@ -141,7 +148,7 @@ void Describe(const ResidentWeights& weights, v1::WeightsInfo& info) {
 void ServeControl(const Api& api, Rpc rpc, const Rope& request, Caller caller, Respond respond) {
   const bool local = caller.local;
   Call call(api.telemetry, rpc, std::move(caller), std::move(respond));
-  absl::StatusOr<Reply> reply = rpc == Rpc::kListWeights     ? ListWeights(api)
+  absl::StatusOr<Reply> reply = rpc == Rpc::kListWeights     ? ListWeights(api, request)
                                 : rpc == Rpc::kDeleteWeights ? DeleteWeights(api, request)
                                                              : GetServerInfo(api, local);
   call.make_reply = [&reply](const JobStats&) { return *std::move(reply); };

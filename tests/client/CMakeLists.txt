@@ -18,7 +18,8 @@ if(QMM_EXTERNAL_PLUGINS)
   qmm_test(client_test
     SOURCES client_test.cc parts_test.cc replica_test.cc testing.cc transport_test.cc
     DEPS qmm_loadgen_checks qmm_server_process ${CMAKE_DL_LIBS}
-    NEEDS qmm-server qmm_backend_cpu qmm_backend_mock qmm_example_swiglu qmm_mock_cuda qmm_mock_hip)
+    NEEDS qmm-server qmm_backend_cpu qmm_backend_injected qmm_backend_mock qmm_example_swiglu
+          qmm_mock_cuda qmm_mock_hip)
   target_compile_definitions(client_test PRIVATE
     QMM_MOCK_BACKEND="$<TARGET_FILE:qmm_backend_mock>"
     QMM_MOCK_CUDA="$<TARGET_FILE:qmm_mock_cuda>"

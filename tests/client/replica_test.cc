@@ -1,12 +1,22 @@
-// The client over three replicas that stop, die and come back empty.
+// The client over three replicas that stop, die, come back empty and refuse uploads.
+#include <gmock/gmock.h>
+#include <unistd.h>
+
 #include <array>
 #include <atomic>
 #include <csignal>
+#include <filesystem>
 
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
 #include "tests/client/testing.h"
 
 namespace qmm::test {
 namespace {
+
+using testing::Each;
+using testing::ElementsAre;
+using testing::EndsWith;
 
 class ReplicaTest : public testing::TestWithParam<Transport> {
  protected:
@@ -101,11 +111,107 @@ TEST_P(ReplicaTest, UploadsAndDeletionsReachEveryReplica) {
                     absl::StatusCode::kFailedPrecondition, "one server"));
 }
 
+TEST_P(ReplicaTest, AnOperationNeverUsesWeightsThatWereReplaced) {
+  const RunOpRequest request = {
+      "swiglu", {Filled({1, 64}, 1)}, {{"gate", "w"}, {"up", "w"}, {"down", "w"}}};
+  ASSERT_OK_AND_ASSIGN(const WeightsInfo old, client_->PutWeights(FilledWeights("w", 64, 64, 1)));
+  ASSERT_OK(client_->PutWeights(FilledWeights("w", 64, 64, 2)));
+  ASSERT_OK_AND_ASSIGN(const TensorsResult expected, client_->RunOp(request));
+  ASSERT_OK(ConnectTo(0)->DeleteWeights("w"));
+  for (const int i : {1, 2}) ASSERT_OK(ConnectTo(i)->PutWeights(FilledWeights("w", 64, 64, 1)));
+  for (int call = 0; call < 12; ++call) {
+    ASSERT_OK_AND_ASSIGN(const TensorsResult result, client_->RunOp(request));
+    EXPECT_EQ(Contents(result.outputs[0].values), Contents(expected.outputs[0].values));
+  }
+  RunOpRequest insisting = request;
+  insisting.weights = {{"w", old.digest + "0"}};
+  EXPECT_TRUE(Fails(client_->RunOp(insisting).status(), absl::StatusCode::kFailedPrecondition,
+                    "weights_digests"));
+}
+
 INSTANTIATE_TEST_SUITE_P(Transports, ReplicaTest,
                          testing::Values(Transport::kAuto, Transport::kStream),
                          [](const auto& transport) {
                            return transport.param == Transport::kAuto ? "Auto" : "Stream";
                          });
+
+// Three replicas, of which the last has no room for `large_`.
+class RefusedUploadTest : public testing::Test {
+ protected:
+  RefusedUploadTest() {
+    std::vector<std::string> addresses;
+    for (const char* limit : {"1GiB", "1GiB", "64KiB"}) {
+      replicas_.push_back(StartServer({std::string("--max_resident_bytes=") + limit}));
+      addresses.push_back(replicas_.back()->address());
+      direct_.push_back(Connect({.address = addresses.back()}));
+    }
+    client_ = Connect({.address = absl::StrJoin(addresses, ",")});
+  }
+
+  std::string Refusal() {
+    const absl::Status status = client_->PutWeights(large_).status();
+    EXPECT_TRUE(Fails(status, absl::StatusCode::kResourceExhausted, "--max_resident_bytes"));
+    return std::string(status.message());
+  }
+
+  std::vector<std::string> Digests() {
+    std::vector<std::string> digests;
+    for (const auto& replica : direct_) {
+      const std::vector<WeightsInfo> list = replica->ListWeights().value();
+      digests.push_back(list.empty() ? "" : list[0].digest);
+    }
+    return digests;
+  }
+
+  const PutWeightsRequest large_ = FilledWeights("w", 4096, 64, 2);
+  std::vector<std::unique_ptr<ServerProcess>> replicas_;
+  std::vector<std::unique_ptr<Client>> direct_;
+  std::unique_ptr<Client> client_;
+};
+
+TEST_F(RefusedUploadTest, LeavesAFreeNameFree) {
+  EXPECT_THAT(Refusal(), EndsWith("2 of 3 replicas took the upload, and none holds it now"));
+  EXPECT_THAT(Digests(), Each(""));
+}
+
+TEST_F(RefusedUploadTest, GivesWayToThePreviousUpload) {
+  ASSERT_OK_AND_ASSIGN(const WeightsInfo info, client_->PutWeights(FilledWeights("w", 32, 64, 1)));
+  EXPECT_THAT(Refusal(), EndsWith("none holds it now"));
+  EXPECT_THAT(Digests(), Each(info.digest));
+  EXPECT_TRUE(VerifiedLoad(*client_, 1).Advances());
+}
+
+TEST_F(RefusedUploadTest, SparesTheReplicasThatHadItBefore) {
+  ASSERT_OK_AND_ASSIGN(const WeightsInfo info, direct_[0]->PutWeights(large_));
+  ASSERT_OK(direct_[1]->PutWeights(FilledWeights("w", 32, 64, 1)));
+  EXPECT_THAT(Refusal(), EndsWith("1 lost the weights that it replaced"));
+  EXPECT_THAT(Digests(), ElementsAre(info.digest, "", ""));
+}
+
+TEST(UnansweredUploadTest, AnswersNoCall) {
+  const std::string gate = testing::TempDir() + "qmm-gate-" + std::to_string(getpid());
+  const auto server = StartServer({"--backend=injected", "--plugin_arg=injected.gate=" + gate});
+  const auto client = Connect({.address = server->address()});
+  const auto other = Connect({.address = server->address()});
+  ASSERT_OK(other->PutWeights(FilledWeights("w", 4, 16, 1)));
+  constexpr float kHold = 1001;  // the back end then waits for the gate
+  auto held = StartProduct(*other, Product(Filled({256, 16}, kHold), "w"));
+  ASSERT_TRUE(Eventually([&] { return std::filesystem::exists(gate + ".held"); }));
+  const PutWeightsRequest upload = FilledWeights("w", 4, 16, 2);
+  EXPECT_TRUE(Eventually([&] {  // on a busy machine, the time may run out before it is sent
+    const absl::Status status = client->PutWeights(upload, {.timeout = absl::Seconds(1)}).status();
+    return absl::StrContains(status.message(), "1 may hold it now");
+  }));
+  std::filesystem::rename(gate + ".held", gate);
+  EXPECT_OK(held.get());
+  std::filesystem::remove(gate);
+
+  const ScaledGemmRequest product = Product(Filled({1, 16}, 1), "w");
+  ASSERT_OK(other->PutWeights(upload));  // as if it had arrived after all
+  EXPECT_TRUE(absl::IsFailedPrecondition(client->ScaledGemm(product).status()));
+  ASSERT_OK(client->PutWeights(upload));
+  EXPECT_EQ(UniformValue(client->ScaledGemm(product)).value_or(0), 32);
+}
 
 }  // namespace
 }  // namespace qmm::test

@@ -57,6 +57,11 @@ class Address:
         local = all(ip.is_loopback or ip.is_unspecified for ip, _ in ips)
         return Address(target, len(ips) == 1, local, endpoints)
 
+    @property
+    def listable(self) -> bool:
+        """Whether its replicas can be told without gRPC's own resolvers."""
+        return self.single or bool(self.endpoints) or self.host is not None
+
     def replicas(self) -> tuple[str, ...]:
         """A target for each replica, as of now. Where they cannot be listed, just `target`."""
         if self.endpoints:

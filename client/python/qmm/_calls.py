@@ -183,9 +183,17 @@ class Calls:
         name: str,
         inputs: Sequence[Array],
         arguments: Mapping[str, str] | None = None,
+        *,
+        weights: Sequence[str | WeightsInfo] = (),
         **options: Unpack[CallOptions],
     ) -> Steps[list[Array]]:
-        """The outputs of a plugin's operation."""
+        """The outputs of a plugin's operation.
+
+        The digests of `weights` are checked, as are those of this client's uploads that an
+        argument names.
+        """
+        if isinstance(weights, str):
+            raise TypeError("weights must be a list, not one name")
         if not isinstance(inputs, Sequence):
             raise TypeError("inputs must be a list of arrays")
         call = self._begin("RunOp", options)
@@ -193,6 +201,12 @@ class Calls:
         request.name = _wire.text(name, "name")
         for key, value in (arguments or {}).items():
             request.arguments[_wire.text(key, "a key")] = _wire.text(value, f"argument {key!r}")
+            call.digests[value] = ""
+        for each in weights:
+            if isinstance(each, WeightsInfo):
+                call.digests[each.name] = each.digest
+            else:
+                call.digests[_wire.text(each, "a name of weights")] = ""
         for x in inputs:
             call.transfer.send_dense(request.inputs.add(), x)
         return self._run_for_outputs(call)
@@ -211,7 +225,7 @@ class Calls:
         """Keeps weights[N, K] on every replica: a QuantizedTensor, or an array and a `format`.
 
         `bias` and `activations` stay with them. Without `replace`, other content under the name
-        is ALREADY_EXISTS.
+        is ALREADY_EXISTS. An upload that fails is withdrawn from the replicas that took it.
         """
         transfer = Transfer("PutWeights")
         header = transfer.request
@@ -227,14 +241,8 @@ class Calls:
         _wire.write_options(header.activations, activations)
         content = yield Blocking(lambda: Content(transfer, keep=self._catalog.restores))
         retries = self._retries(self._upload_timeout if timeout is None else timeout)
-
-        def attempt() -> Steps[WeightsInfo]:
-            info: WeightsInfo = yield Blocking(
-                lambda: self._catalog.put(content, replace, retries.deadline)
-            )
-            return info
-
-        return (yield from retries.repeat(attempt))
+        info: WeightsInfo = yield Blocking(lambda: self._catalog.put(content, replace, retries))
+        return info
 
     def _delete_weights(self, name: str, *, timeout: float | None = None) -> Steps[None]:
         """Deletes weights from every replica that can be reached."""

@@ -1,5 +1,6 @@
 """Changes to the weights on every replica, and the memory of them that lets a replica catch up."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -8,8 +9,9 @@ from typing import TypeVar
 
 import grpc
 
-from qmm import _arrays, _wire
-from qmm._connection import Connection, Dialer
+from qmm import _arrays, _steps, _wire
+from qmm._connection import Connection, Dialer, Retries
+from qmm._steps import Blocking, Steps
 from qmm._transfer import Transfer
 from qmm._types import Error, WeightsInfo
 from qmm._wire import Message
@@ -18,6 +20,9 @@ T = TypeVar("T")
 
 _CHUNK_BYTES = 1 << 20
 _LIST_SECONDS = 5.0  # a replica that takes longer to list its weights counts as unreachable
+_REVERT_SECONDS = 60.0
+# No weights have this digest, and the server quotes it when it refuses the call.
+_FAILED_UPLOAD = "none, as the upload failed"
 
 
 class Content:
@@ -58,6 +63,16 @@ def _unreachable(error: Error) -> bool:
     return error.code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
 
 
+@dataclass
+class _Delivery:
+    """What became of an upload on one replica."""
+
+    replica: Connection
+    before: str  # the digest that the name had, if any
+    taken: WeightsInfo | None = None
+    unanswered: bool = False  # so it may have been taken
+
+
 class Catalog:
     """Thread-safe. Every method that takes a deadline blocks."""
 
@@ -65,6 +80,8 @@ class Catalog:
         self.restores = restore_weights
         self._dialer = dialer
         self._uploads: dict[str, _Upload] = {}
+        # What a name held before this client's first upload, which failed and may have stayed.
+        self._earlier_digests: dict[str, str] = {}
         self._connections: dict[str, Connection] = {}
         self._connections_lock = threading.Lock()
         # Changes to one name go one at a time, so that a restore never undoes a later upload.
@@ -74,18 +91,39 @@ class Catalog:
         upload = self._uploads.get(name)
         return upload.info if upload else None
 
-    def put(self, content: Content, replace: bool, deadline: float) -> WeightsInfo:
-        name = content.header.name
+    def digest_of(self, name: str) -> str:
+        """What this client's calls insist on, if anything."""
+        upload = self._uploads.get(name)
+        return upload.info.digest if upload else self._earlier_digests.get(name, "")
+
+    def put(self, content: Content, replace: bool, retries: Retries) -> WeightsInfo:
+        """If it fails, the upload is withdrawn from the replicas that took it."""
+        name, deadline = content.header.name, retries.deadline
+        deliveries: dict[str, _Delivery] = {}
+
+        def send(replica: Connection) -> WeightsInfo:
+            before = self._digest_on(replica, name, deadline)
+            delivery = deliveries.setdefault(replica.target, _Delivery(replica, before))
+            try:
+                delivery.taken = self._send(replica, content, replace, deadline)
+            except Error as error:
+                delivery.unanswered |= _unreachable(error)
+                raise
+            return delivery.taken
+
+        def attempt() -> Steps[WeightsInfo]:
+            info: WeightsInfo = yield Blocking(lambda: self._on_replicas(send)[0])
+            return info
+
         with self._change_lock(name):
-            previous = self._uploads.get(name)
-            superseded = {previous.info.digest, *previous.superseded} if previous else set()
-
-            def send(replica: Connection) -> WeightsInfo:
-                if replace and self.restores:
-                    superseded.add(self._digest_on(replica, name, deadline))
-                return self._send(replica, content, replace, deadline)
-
-            info = self._on_replicas(send)[0]
+            try:
+                info = _steps.run(retries.repeat(attempt))
+            except Error as error:
+                outcome = self._withdraw(name, list(deliveries.values()))
+                raise Error(error.code, error.message + outcome, error.retry_after) from None
+            superseded = {delivery.before for delivery in deliveries.values()}
+            if previous := self._uploads.get(name):
+                superseded |= {previous.info.digest, *previous.superseded}
             kept = content if self.restores else None
             self._uploads[name] = _Upload(info, frozenset(superseded), kept)
             return info
@@ -105,6 +143,7 @@ class Catalog:
 
         with self._change_lock(name):
             found = any(self._on_replicas(send))
+            self._earlier_digests.pop(name, None)
             return self._uploads.pop(name, None) is not None or found
 
     def restore(self, wanted: dict[str, str], deadline: float) -> bool:
@@ -119,7 +158,7 @@ class Catalog:
                 found = self._digest_on(replica, name, deadline)
                 upload = self._uploads.get(name)
                 if upload is None:
-                    return bool(found) and digest in ("", found)
+                    return bool(found) and (digest or self.digest_of(name)) in ("", found)
                 outdated = found != upload.info.digest and (not found or found in upload.superseded)
                 if outdated and upload.content is not None:
                     found = self._send(replica, upload.content, bool(found), deadline).digest
@@ -140,15 +179,65 @@ class Catalog:
     def _change_lock(self, name: str) -> threading.Lock:
         return self._change_locks[hash(name) % len(self._change_locks)]
 
+    def _withdraw(self, name: str, deliveries: list[_Delivery]) -> str:
+        """Undoes a failed upload. Returns what to add to the error."""
+        digests = [delivery.taken.digest for delivery in deliveries if delivery.taken]
+        emptied = in_doubt = 0
+        for delivery in deliveries:
+            if delivery.taken is None:
+                in_doubt += delivery.unanswered
+                continue
+            try:
+                emptied += not self._revert(delivery, delivery.taken)
+            except Error:
+                in_doubt += 1
+        if in_doubt:  # calls then insist on what was there before, and put it back if they can
+            if own := self._uploads.get(name):
+                self._uploads[name] = _Upload(own.info, own.superseded.union(digests), own.content)
+            else:
+                earlier = next((each.before for each in deliveries if each.before), _FAILED_UPLOAD)
+                self._earlier_digests.setdefault(name, earlier)
+        replicas = len(self._connections)
+        if replicas <= 1 and not in_doubt:
+            return ""
+        holders = f"{in_doubt} may hold" if in_doubt else "none holds"
+        loss = f"; {emptied} lost the weights that it replaced" if emptied else ""
+        return (
+            f"; {len(digests)} of {replicas} replicas took the upload, and {holders} it now{loss}"
+        )
+
+    def _revert(self, delivery: _Delivery, taken: WeightsInfo) -> bool:
+        """Takes an upload off a replica. Returns False if what it replaced is lost."""
+        replica, name, deadline = delivery.replica, taken.name, time.monotonic() + _REVERT_SECONDS
+        if delivery.before == taken.digest:
+            return True
+        if self._digest_on(replica, name, deadline) != taken.digest:
+            return True  # someone else has changed it since
+        own = self._uploads.get(name)
+        if own and own.content and own.info.digest == delivery.before:
+            with contextlib.suppress(Error):
+                self._send(replica, own.content, True, deadline)
+                return True
+        request = _wire.message_class("DeleteWeightsRequest")(name=name)
+        replica.rpc("DeleteWeights", request, time.monotonic() + _LIST_SECONDS).run()
+        return not delivery.before
+
+    def _replicas(self) -> list[Connection]:
+        address = self._dialer.address
+        targets = address.replicas()
+        with self._connections_lock:
+            # Where the replicas cannot be listed, a new connection picks one, and stays with it.
+            known = self._connections if address.listable else {}
+            self._connections = {
+                target: known.get(target) or Connection(self._dialer, target, balanced=False)
+                for target in targets
+            }
+            return list(self._connections.values())
+
     def _on_replicas(self, visit: Callable[[Connection], T]) -> list[T]:
         """Passes over the replicas that are out of reach, unless all are."""
-        targets = self._dialer.address.replicas()
-        with self._connections_lock:
-            known = self._connections
-            self._connections = {t: known.get(t) or Connection(self._dialer, t) for t in targets}
-            replicas = list(self._connections.values())
         results, failures = [], []
-        for replica in replicas:
+        for replica in self._replicas():
             try:
                 results.append(visit(replica))
             except Error as error:
@@ -162,7 +251,7 @@ class Catalog:
     def _digest_on(self, replica: Connection, name: str, deadline: float) -> str:
         if not self._dialer.address.single:
             deadline = min(deadline, time.monotonic() + _LIST_SECONDS)
-        request = _wire.message_class("ListWeightsRequest")()
+        request = _wire.message_class("ListWeightsRequest")(name=name)
         listed = replica.rpc("ListWeights", request, deadline).run().weights
         return next((str(info.digest) for info in listed if info.name == name), "")
 

@@ -32,14 +32,17 @@ _CHANNEL_OPTIONS: list[tuple[str, Any]] = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.dns_min_time_between_resolutions_ms", 2000),
-    # A replica that has frozen would otherwise keep its share of the calls.
-    ("grpc.keepalive_time_ms", 30_000),
+    # A replica that has frozen loses its calls in time for them to be answered by another.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),  # the same, as newer releases of gRPC name it
     ("grpc.http2.max_pings_without_data", 0),
 ]
 _BALANCED: dict[str, Any] = {"loadBalancingConfig": [{"round_robin": {}}]}
 # In a fixed list, watching health takes a draining replica out of rotation before it stops. A name
 # is resolved again only when a connection ends, so there it could leave no replica at all.
 _WATCHED = {**_BALANCED, "healthCheckConfig": {"serviceName": ""}}
+_ANY_ONE = {"loadBalancingConfig": [{"pick_first": {"shuffleAddressList": True}}]}
 
 
 @contextlib.contextmanager
@@ -78,10 +81,11 @@ class Dialer:
             if name := tls.server_name or address.host:
                 self._options.append(("grpc.ssl_target_name_override", name))
 
-    def dial(self, target: str) -> grpc.Channel:
+    def dial(self, target: str, balanced: bool) -> grpc.Channel:
         options = self._options
         if target == self.address.target and not self.address.single:
-            config = _WATCHED if target.startswith(("ipv4:", "ipv6:")) else _BALANCED
+            spread = _WATCHED if self.address.endpoints else _BALANCED
+            config = spread if balanced else _ANY_ONE
             options = [*options, ("grpc.service_config", json.dumps(config))]
         if self._credentials is None:
             return grpc.insecure_channel(target, options)
@@ -89,11 +93,11 @@ class Dialer:
 
 
 class Connection:
-    """A channel with the service's methods."""
+    """A channel with the service's methods. Unless `balanced`, its calls go to one replica."""
 
-    def __init__(self, dialer: Dialer, target: str):
-        self.metadata = dialer.metadata
-        self._channel = dialer.dial(target)
+    def __init__(self, dialer: Dialer, target: str, *, balanced: bool = True):
+        self.target, self.metadata = target, dialer.metadata
+        self._channel = dialer.dial(target, balanced)
         self._methods: dict[str, Any] = {}
 
     def method(self, name: str) -> Any:

@@ -32,6 +32,8 @@ class Call:
     metadata: Metadata
     # Each Operand that names weights, with the digest that the caller insists on, if any.
     weights: list[tuple[Message, str]] = field(default_factory=list)
+    # Likewise for RunOp, by each name that may be one of weights.
+    digests: dict[str, str] = field(default_factory=dict)
 
 
 class Dispatcher:
@@ -69,8 +71,10 @@ class Dispatcher:
     ) -> Steps[T]:
         transfer = call.transfer
         for operand, digest in call.weights:
-            uploaded = self._catalog.uploaded(operand.weights)
-            operand.weights_digest = digest or (uploaded.digest if uploaded else "")
+            operand.weights_digest = digest or self._catalog.digest_of(operand.weights)
+        for name, digest in call.digests.items():
+            if wanted := digest or self._catalog.digest_of(name):
+                transfer.request.weights_digests[name] = wanted
         with self._regions.lent(region) if region else contextlib.nullcontext():
             transfer.place(region)
             deadline = call.retries.deadline
@@ -97,9 +101,9 @@ class Dispatcher:
     def _mend(self, call: Call) -> Steps[bool]:
         """Returns whether another attempt may find the weights."""
         wanted = {operand.weights: digest for operand, digest in call.weights}
-        if call.transfer.method == "RunOp":  # whose arguments may name weights
-            names = call.transfer.request.arguments.values()
-            wanted = {name: "" for name in names if self._catalog.uploaded(name)}
+        for name, digest in call.digests.items():
+            if digest or self._catalog.digest_of(name):
+                wanted[name] = digest
         if not wanted:
             return False
         try:

@@ -37,6 +37,7 @@ def test_layers_that_share_an_input_go_in_one_call(client, llama, tokens, sent, 
     with mode():
         expected = llama(tokens).logits
         qmm.torch.offload(llama, client, "FP8_ROW")
+        sent.clear()
         assert error(llama(tokens).logits, expected) < 0.06
     calls = [method for method, _ in sent]
     assert calls == ["MultiGemm", "ScaledGemm", "MultiGemm", "ScaledGemm", "ScaledGemm"]

@@ -34,7 +34,7 @@ def test_large_tensors_use_shared_memory_if_offered(start_server, tmp_path, sent
         client.put_weights("w", W, "fp8_row")
         first = client.gemm(X, "w")
         client.gemm(-X, "w")
-    assert [size < 1000 for _, size in sent] == [offered, offered]
+    assert [size < 1000 for method, size in sent if method == "ScaledGemm"] == [offered, offered]
     assert_product(first, X, oracle.quantize(W, "FP8_ROW"))  # its region was reused, then closed
 
 
