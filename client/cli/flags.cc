@@ -102,8 +102,10 @@ absl::StatusOr<CommandLine> CommandLine::Parse(const std::vector<std::string>& w
       if (++word == words.end()) return absl::InvalidArgumentError("--" + name + " needs a value");
       value = *word;
     }
-    if (std::string error; !flag->ParseFrom(value, &error))
-      return absl::InvalidArgumentError(error);
+    if (std::string error; !flag->ParseFrom(value, &error)) {
+      if (!flag->IsOfType<absl::Duration>()) return absl::InvalidArgumentError(error);
+      return BadValue(name.c_str(), value, "a time with a unit, such as 500ms, 30s or 2m");
+    }
     line.flags[name].push_back(value);
   }
   return line;

@@ -115,6 +115,7 @@ def test_tls_and_tokens(cli, secure_server, model):
         ("put m --format=int4", "expected one of fp8_tensor"),
         ("put m --format", "needs a value"),
         ("put m --format=nvfp4 --mx_scale_rule=even", "mxfp4"),
+        ("ls --timeout=5", "--timeout=5: expected a time with a unit"),
         ("op f --arg=k", "KEY=VALUE"),
     ],
 )
