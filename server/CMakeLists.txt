@@ -28,5 +28,6 @@ qmm_library(qmm_server_edge
   DEPS qmm_server_access qmm_server_api qmm_server_tuning qmm_grpc gRPC::grpc++_reflection)
 
 qmm_program(qmm-server
-  SOURCES config.cc main.cc preload.cc server.cc
-  DEPS qmm_server_edge qmm_checkpoint absl::flags absl::flags_parse absl::flags_usage)
+  SOURCES config.cc main.cc preload.cc server.cc telemetry/library_log.cc
+  DEPS qmm_server_edge qmm_checkpoint absl::flags absl::flags_parse absl::flags_usage
+       $<TARGET_NAME_IF_EXISTS:absl::log_initialize> $<TARGET_NAME_IF_EXISTS:absl::log_sink_registry>)

@@ -17,6 +17,7 @@
 #include "kernels/plugin/status_macros.h"
 #include "server/core/errors.h"
 #include "server/flag_types.h"
+#include "server/telemetry/library_log.h"
 #include "server/telemetry/log.h"
 
 namespace {
@@ -75,6 +76,8 @@ ABSL_FLAG(ByteSize, max_upload_bytes, {8 * kGiB}, "Host memory of all uploads in
 ABSL_FLAG(ByteSize, max_region_bytes, {4 * kGiB}, "All shared regions together.");
 ABSL_FLAG(ByteSize, max_transport_bytes, {2 * kGiB}, "gRPC's buffers for requests still arriving.");
 ABSL_FLAG(int, max_connection_calls, 1024, "RPCs in progress on one connection.");
+ABSL_FLAG(absl::Duration, max_connection_age, absl::ZeroDuration(),
+          "When clients are asked to reconnect, and so to look for new replicas; 0 is never.");
 ABSL_FLAG(int, max_stream_calls, 256, "Unanswered or unsent calls on one StreamCalls stream.");
 ABSL_FLAG(absl::Duration, stall_timeout, absl::Minutes(1),
           "How long a reply may stay unread, or an upload silent.");
@@ -206,9 +209,13 @@ void ReadEdge(FlagReader& flags, const Limits& limits, EdgeOptions& edge) {
   const bool any_tls = !(edge.tls.certificate + edge.tls.key + edge.tls.client_ca).empty();
   flags.Require(!any_tls || !edge.tls.certificate.empty(), FLAGS_tls_cert, "a file, for TLS");
   flags.Require(!any_tls || !edge.tls.key.empty(), FLAGS_tls_key, "a file, for TLS");
-  edge.transport = {limits.request_bytes,
-                    flags.Read(FLAGS_max_transport_bytes, limits.request_bytes),
-                    flags.Read(FLAGS_max_connection_calls, 1)};
+  const Duration age = flags.Read(FLAGS_max_connection_age);
+  flags.Require(
+      age == Duration{} || (age >= std::chrono::seconds(1) && age <= std::chrono::days(7)),
+      FLAGS_max_connection_age, "0, or 1s to 168h");
+  edge.transport = {
+      limits.request_bytes, flags.Read(FLAGS_max_transport_bytes, limits.request_bytes),
+      flags.Read(FLAGS_max_connection_calls, 1), std::chrono::ceil<std::chrono::milliseconds>(age)};
   edge.max_stream_calls = flags.Read(FLAGS_max_stream_calls, 1);
   edge.stall_timeout = flags.Read(FLAGS_stall_timeout);
   flags.Require(edge.stall_timeout > Duration{}, FLAGS_stall_timeout, "a time above 0");
@@ -235,6 +242,7 @@ absl::StatusOr<Config> ParseCommandLine(int argc, char** argv) {
   FlagReader flags;
   const int level = flags.Choice(FLAGS_log_level, "debug|info|warning|error");
   ConfigureLog(static_cast<LogLevel>(level), flags.Choice(FLAGS_log_format, "text|json") == 1);
+  CaptureLibraryLogs();
   Config config{.backend = absl::GetFlag(FLAGS_backend),
                 .allow_shared_memory = absl::GetFlag(FLAGS_allow_shared_memory),
                 .metrics_listen = absl::GetFlag(FLAGS_metrics_listen),

@@ -37,9 +37,8 @@ absl::Status ApplyDefaults(Backend& backend, Config& config) {
 }
 
 void WarnIfOpen(const EdgeOptions& edge) {
-  if (!edge.tls.certificate.empty() || edge.tokens.guard_every_call()) return;
-  for (const std::string& address : edge.listen) {
-    if (IsLocalAddress(address)) continue;
+  const bool tls = !edge.tls.certificate.empty();
+  for (const std::string& address : UnguardedAddresses(edge.listen, tls, edge.tokens)) {
     Log(LogLevel::kWarning, "listening beyond loopback with neither TLS nor tokens",
         {{"address", address}});
   }

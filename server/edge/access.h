@@ -29,6 +29,10 @@ class Tokens {
 // Whether a listening address, or a peer as gRPC names it, is a Unix socket or on loopback.
 bool IsLocalAddress(std::string_view address);
 
+// Those of `listen` that reach beyond this host, unless TLS or tokens guard every call.
+std::vector<std::string> UnguardedAddresses(std::vector<std::string> listen, bool tls,
+                                            const Tokens& tokens);
+
 // The trace id in a W3C `traceparent` header; empty if the header is not valid.
 std::string_view TraceId(std::string_view traceparent);
 

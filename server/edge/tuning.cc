@@ -2,6 +2,8 @@
 
 #include <malloc.h>
 
+#include <climits>
+
 #include "absl/synchronization/mutex.h"
 #include "grpcpp/resource_quota.h"
 #include "grpcpp/server_builder.h"
@@ -25,6 +27,12 @@ void TuneTransport(grpc::ServerBuilder& builder, const TransportLimits& limits) 
   builder.SetMaxSendMessageSize(-1);  // replies are measured before they are computed
   builder.SetResourceQuota(grpc::ResourceQuota("qmm").Resize(limits.max_buffered_bytes));
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, limits.max_connection_calls);
+  if (const auto age = static_cast<int>(limits.max_connection_age.count()); age > 0) {
+    // A client resolves its name again only when a connection ends. The grace is unlimited, so the
+    // calls, streams and regions of an aged connection go on for as long as they like.
+    builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_AGE_MS, age);
+    builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_AGE_GRACE_MS, INT_MAX);
+  }
   // A small compressed message can inflate past any limit, and tensors hardly compress.
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
@@ -40,6 +48,7 @@ void TuneTransport(grpc::ServerBuilder& builder, const TransportLimits& limits) 
   // Pings find clients that vanished without closing, and clients may ping idle streams too.
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 30'000);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 30'000);
+  builder.AddChannelArgument("grpc.http2.ping_timeout_ms", 30'000);  // its name in newer releases
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 5'000);

@@ -56,4 +56,17 @@ void Log(LogLevel level, std::string_view event, std::initializer_list<LogField>
   std::fwrite(line.data(), 1, line.size(), stderr);
 }
 
+bool LogBudget::Admits(LogLevel level, std::chrono::steady_clock::time_point now) {
+  if (!Logs(level)) return false;
+  if (Logs(LogLevel::kDebug)) return true;
+  const int64_t second = now.time_since_epoch() / std::chrono::seconds(1);
+  if (int64_t last = second_; last < second && second_.compare_exchange_strong(last, second)) {
+    const int skipped = lines_.exchange(0) - kLinesPerSecond;
+    if (skipped > 0) {
+      Log(level, "lines skipped", {{"kind", kind_}, {"count", absl::StrCat(skipped)}});
+    }
+  }
+  return ++lines_ <= kLinesPerSecond;
+}
+
 }  // namespace qmm::server

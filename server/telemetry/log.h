@@ -1,6 +1,9 @@
 // The server's log, on standard error: an event and named fields, as text or as JSON lines.
 #pragma once
 
+#include <atomic>
+#include <chrono>
+#include <cstdint>
 #include <initializer_list>
 #include <string>
 #include <string_view>
@@ -20,5 +23,23 @@ void ConfigureLog(LogLevel least, bool json);
 bool Logs(LogLevel level);
 // Writes one line, whatever the values hold.
 void Log(LogLevel level, std::string_view event, std::initializer_list<LogField> fields = {});
+
+// Bounds one kind of line that callers can provoke, so that a flood of it neither adds to the load
+// nor hides lines of another kind. Thread-safe.
+class LogBudget {
+ public:
+  static constexpr int kLinesPerSecond = 20;
+
+  constexpr explicit LogBudget(const char* kind) : kind_(kind) {}
+
+  // Whether to write a line now. The first of a second also logs how many were skipped before it.
+  bool Admits(LogLevel level,
+              std::chrono::steady_clock::time_point now = std::chrono::steady_clock::now());
+
+ private:
+  const char* kind_;
+  std::atomic<int64_t> second_ = 0;
+  std::atomic<int> lines_ = 0;  // offered in that second
+};
 
 }  // namespace qmm::server

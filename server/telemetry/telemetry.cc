@@ -28,7 +28,6 @@ using prometheus::Histogram;
 using prometheus::MetricFamily;
 
 constexpr int kStatusCodes = 17;
-constexpr int kMaxCallLinesPerSecond = 20;
 
 double ToSeconds(Duration duration) { return std::chrono::duration<double>(duration).count(); }
 
@@ -151,14 +150,17 @@ class PrometheusTelemetry final : public Telemetry {
       const Duration stages[] = {call.decode, call.stats.queued, call.stats.executed, call.encode};
       for (size_t i = 0; i < stages_.size(); ++i) stages_[i]->Observe(ToSeconds(stages[i]));
     }
-    if (const auto overload = GetOverload(status)) {
+    if (status.ok()) {
+      if (IsCompute(call.rpc) && call.total >= slow_call_) {
+        LogCall(slow_lines_, LogLevel::kWarning, call, status);
+      }
+    } else if (const auto overload = GetOverload(status)) {
       shed_[static_cast<size_t>(overload->reason)]->Increment();
-    }
-    if (!status.ok()) {
-      const bool ours = absl::IsInternal(status) || absl::IsUnknown(status);
-      LogCall(ours ? LogLevel::kError : LogLevel::kInfo, "call failed", call, status);
-    } else if (IsCompute(call.rpc) && call.total >= slow_call_) {
-      LogCall(LogLevel::kWarning, "slow call", call, status);
+      LogCall(shed_lines_, LogLevel::kInfo, call, status);
+    } else if (absl::IsInternal(status) || absl::IsUnknown(status)) {
+      LogCall(error_lines_, LogLevel::kError, call, status);
+    } else {
+      LogCall(failed_lines_, LogLevel::kInfo, call, status);
     }
   }
 
@@ -185,18 +187,11 @@ class PrometheusTelemetry final : public Telemetry {
     return *cached;
   }
 
-  // Under overload most calls fail, and a line for each would add to the load.
-  void LogCall(LogLevel level, const char* event, const CallRecord& call,
-               const absl::Status& status) {
-    if (!Logs(level)) return;
-    const auto second = static_cast<int64_t>(ToSeconds(Clock::now().time_since_epoch()));
-    if (log_second_.exchange(second) != second) {
-      const int skipped = lines_this_second_.exchange(0) - kMaxCallLinesPerSecond;
-      if (skipped > 0) Log(level, "call lines skipped", {{"count", absl::StrCat(skipped)}});
-    }
-    if (++lines_this_second_ > kMaxCallLinesPerSecond && !Logs(LogLevel::kDebug)) return;
+  static void LogCall(LogBudget& budget, LogLevel level, const CallRecord& call,
+                      const absl::Status& status) {
+    if (!budget.Admits(level)) return;
     const auto millis = [](Duration duration) { return absl::StrCat(ToSeconds(duration) * 1e3); };
-    Log(level, event,
+    Log(level, status.ok() ? "slow call" : "call failed",
         {{"rpc", kRpcNames[static_cast<size_t>(call.rpc)]},
          {"code", absl::StatusCodeToString(status.code())},
          {"message", std::string(status.message())},
@@ -222,8 +217,10 @@ class PrometheusTelemetry final : public Telemetry {
   std::array<Histogram*, kRpcNames.size()> durations_{};
   std::array<Histogram*, 4> stages_{};
   std::array<Counter*, 3> shed_{};
-  std::atomic<int64_t> log_second_ = 0;
-  std::atomic<int> lines_this_second_ = 0;
+  LogBudget shed_lines_{"shed"};
+  LogBudget failed_lines_{"failed"};
+  LogBudget slow_lines_{"slow"};
+  LogBudget error_lines_{"error"};
   std::unique_ptr<prometheus::Exposer> exposer_;
 };
 

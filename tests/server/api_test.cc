@@ -3,8 +3,11 @@
 #include "server/api/api.h"
 
 #include <gtest/gtest.h>
+#include <unistd.h>
 
 #include <cstdlib>
+#include <filesystem>
+#include <fstream>
 #include <future>
 #include <random>
 
@@ -88,6 +91,32 @@ TEST(Access, KnowsWhichAddressesAreLocal) {
                             "ipv6:%5B2001:db8::1%5D:5", "ipv6:[::ffff:192.0.2.1]:5"}) {
     EXPECT_FALSE(IsLocalAddress(other)) << other;
   }
+}
+
+TEST(Access, KnowsWhichAddressesDeserveAWarning) {
+  const std::string file = testing::TempDir() + "qmm-tokens-" + std::to_string(getpid());
+  std::ofstream(file) << "secret\n";
+  ASSERT_OK_AND_ASSIGN(const Tokens for_all, Tokens::Load(file, ""));
+  ASSERT_OK_AND_ASSIGN(const Tokens for_uploads, Tokens::Load("", file));
+  std::filesystem::remove(file);
+  const std::vector<std::string> listen = {"127.0.0.1:1", "0.0.0.0:2", "unix:/a", "[::]:3"};
+  const std::vector<std::string> open = {"0.0.0.0:2", "[::]:3"};
+  EXPECT_EQ(UnguardedAddresses(listen, /*tls=*/false, {}), open);
+  EXPECT_EQ(UnguardedAddresses(listen, /*tls=*/false, for_uploads), open);
+  EXPECT_TRUE(UnguardedAddresses(listen, /*tls=*/false, for_all).empty());
+  EXPECT_TRUE(UnguardedAddresses(listen, /*tls=*/true, {}).empty());
+}
+
+TEST(Log, ABudgetRenewsEachSecondAndCountsWhatItSkipped) {
+  ConfigureLog(LogLevel::kInfo, /*json=*/false);
+  LogBudget budget("shed");
+  const TimePoint start(std::chrono::seconds(5));
+  int admitted = 0;
+  for (int i = 0; i < 50; ++i) admitted += budget.Admits(LogLevel::kInfo, start);
+  EXPECT_EQ(admitted, LogBudget::kLinesPerSecond);
+  testing::internal::CaptureStderr();
+  EXPECT_TRUE(budget.Admits(LogLevel::kInfo, start + std::chrono::seconds(1)));
+  EXPECT_TRUE(testing::internal::GetCapturedStderr().ends_with("kind=shed count=30\n"));
 }
 
 TEST(Flags, ReadsSizes) {

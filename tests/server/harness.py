@@ -22,7 +22,7 @@ TIMEOUT = 120
 F32 = np.float32
 SERVING, NOT_SERVING = 1, 2
 # What the injected back end does with a product whose `a` begins with this value.
-HOLD, OUT_OF_MEMORY, LOSE_DEVICE = 1001, 1002, 1003
+HOLD, OUT_OF_MEMORY, LOSE_DEVICE, BUG = 1001, 1002, 1003, 1004
 
 _pool = descriptor_pool.DescriptorPool()
 _files = descriptor_pb2.FileDescriptorSet.FromString((BUILD / "tests/server/qmm.desc").read_bytes())

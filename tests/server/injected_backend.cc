@@ -2,7 +2,7 @@
 //
 // Device memory is mapped twice. The server is given addresses that it cannot touch, so reading one
 // on the host is a crash, and an IPC handle is a path that the test can map. All memory starts
-// dirty. A product whose float32 `a` begins with one of the three values below misbehaves.
+// dirty. A product whose float32 `a` begins with one of the four values below misbehaves.
 
 #include <sys/mman.h>
 #include <unistd.h>
@@ -25,6 +25,7 @@ namespace {
 constexpr float kHold = 1001;  // creates GATE.held, and waits until GATE exists
 constexpr float kOutOfMemory = 1002;
 constexpr float kLoseDevice = 1003;
+constexpr float kBug = 1004;
 constexpr int kDirt = 0x7F;
 
 class DeviceMemory {
@@ -125,6 +126,7 @@ class InjectedStream final : public Stream {
     if (a.dense() && a.dtype == DType::kF32) std::memcpy(&first, a.values.data, sizeof first);
     if (first == kOutOfMemory) return absl::ResourceExhaustedError("out of device memory");
     if (first == kLoseDevice) return absl::DataLossError("an illegal instruction was met");
+    if (first == kBug) return absl::InternalError("a launch was malformed");
     if (first == kHold) {
       std::ofstream(gate_ + ".held", std::ios::app) << '.';
       while (!std::filesystem::exists(gate_))

@@ -1,10 +1,12 @@
 """Starting, stopping and failing."""
 
 import json
+import queue
 import signal
 import struct
 import subprocess
 
+import grpc
 import numpy as np
 import oracle
 import pytest
@@ -46,6 +48,8 @@ def watch_health(server):
         ("--max_queued_bytes=lots", "max_queued_bytes"),
         ("--max_request_bytes=4GiB", "at most"),
         ("--batch_delay=-1s", "batch_delay"),
+        ("--max_connection_age=5ms", "1s to 168h"),
+        ("--max_transport_bytes=1MiB", "at least 256MiB"),
         ("--weights=/no/such/model", "/no/such/model"),
         ("--weights_format=int4", "nvfp4"),
         ("--weights_format=nvfp4", "--weights beside it"),
@@ -150,6 +154,33 @@ def test_sigterm_turns_unready_keeps_serving_and_then_drains(start):
     fails("UNAVAILABLE", "shutting down", stream.finish)
     fails("UNAVAILABLE", "shutting down", next, region.call)
     assert server.process.wait(TIMEOUT) == 0
+
+
+def test_calls_that_outlast_the_drain_timeout_are_cancelled(start):
+    server = start("--drain_timeout=200ms").with_ones()
+    calls = [server.hold(), server.client.start(product(1))]
+    server.wait_for("qmm_queue_depth", 1)
+    server.process.terminate()
+    assert {call.code().name for call in calls} <= {"UNAVAILABLE", "CANCELLED"}
+    server.release()
+    assert server.process.wait(TIMEOUT) == 0 and "cancelled at --drain_timeout" in server.log()
+
+
+def test_calls_streams_and_regions_outlive_their_connections_age(start):
+    server = start("--max_connection_age=1s", "--allow_shared_memory").with_ones()
+    client, states = server.client, queue.SimpleQueue()
+    region, stream, held = Region(client, "HOST"), client.stream(), server.hold()
+    client.channel.subscribe(states.put, try_to_connect=True)
+    for _ in range(2):  # connections are told to go away
+        while states.get(timeout=TIMEOUT) != grpc.ChannelConnectivity.READY:
+            pass
+        assert states.get(timeout=TIMEOUT) != grpc.ChannelConnectivity.READY
+        client.call("ListWeights")
+    client.channel.unsubscribe(states.put)
+    server.release()
+    stream.send(1, scaled_gemm=product(2))
+    assert sums(held.result()) == {16000} and sums(stream.finish()[1].scaled_gemm) == {32}
+    assert not region.call.done()
 
 
 def test_metrics_count_calls_batches_and_stages(start):

@@ -1,6 +1,9 @@
 """Limits, shedding, cancellation, and clients that stall."""
 
+import contextlib
+import math
 import queue
+import socket
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -93,6 +96,60 @@ def test_a_stream_is_not_read_beyond_its_limit(start):
     answers = stream.finish()
     assert len(answers) == 50 and held.result()
     assert max(answer.scaled_gemm.stats.batch_requests for answer in answers.values()) == 4
+
+
+def test_a_connection_has_no_more_calls_than_its_limit(start):
+    server = start("--max_connection_calls=3").with_ones()
+    calls = [server.hold(), *(server.client.start(product(1)) for _ in range(10))]
+    wait_until(lambda: server.metrics()["qmm_queue_depth"] >= 2)
+    other = Client(connect(server.address))
+    calls.append(other.start(product(1)))
+    wait_until(lambda: server.metrics()["qmm_queue_depth"] >= 3)
+    assert server.metrics()["qmm_queue_depth"] == 3
+    server.release()
+    assert all(call.result() for call in calls)
+
+
+@contextlib.contextmanager
+def stalling_route(address, limit):
+    """An address that leads to `address`, but carries only `limit` bytes of each client's."""
+    host, port = address.split(":")
+    listener, ends = socket.create_server(("127.0.0.1", 0)), []
+
+    def carry(source, sink, left):
+        with contextlib.suppress(OSError):
+            while left > 0 and (data := source.recv(1 << 16)):
+                sink.sendall(data)
+                left -= len(data)
+
+    def accept():
+        with contextlib.suppress(OSError):
+            while True:
+                near, far = listener.accept()[0], socket.create_connection((host, port))
+                ends.extend((near, far))
+                pool.submit(carry, near, far, limit)
+                pool.submit(carry, far, near, math.inf)
+
+    with ThreadPoolExecutor(64) as pool:
+        pool.submit(accept)
+        try:
+            yield f"127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            for end in (listener, *ends):
+                with end, contextlib.suppress(OSError):
+                    end.shutdown(socket.SHUT_RDWR)
+
+
+def test_requests_that_never_finish_arriving_are_reset_at_the_transport_limit(start):
+    server = start("--max_transport_bytes=32MiB", "--max_request_bytes=16MiB").with_ones()
+    with stalling_route(server.address, 8 << 20) as address:
+        channels, body = [connect(address) for _ in range(16)], bytes(15 << 20)
+        path = "/qmm.v1.QuantizedMatmul/Quantize"
+        calls = [channel.unary_unary(path).future(body) for channel in channels]
+        wait_until(lambda: sum(not call.done() for call in calls) <= 6)  # that hold 48 MiB
+        codes = {call.code().name for call in calls if call.done()}
+    assert "RESOURCE_EXHAUSTED" in codes and codes <= {"RESOURCE_EXHAUSTED", "UNAVAILABLE"}
+    wait_until(lambda: server.client.refusal("ScaledGemm", **product(1)) == "OK")
 
 
 @pytest.mark.parametrize("stall_timeout", ["1h", "500ms"])

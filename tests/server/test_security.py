@@ -2,11 +2,12 @@
 
 import json
 import subprocess
+from collections import Counter
 
 import grpc
 import pytest
 import wire
-from harness import SERVING, Client, connect, fails, health, ones, product
+from harness import BUG, SERVING, Client, connect, fails, health, ones, product
 
 
 @pytest.fixture(scope="module")
@@ -88,3 +89,32 @@ def test_log_lines_carry_the_trace_id_and_keep_names_as_text(start):
     ]
     assert server.client.put(name, ones(4, 16)).weights.name == name
     assert not any("<b>" in sample for sample in server.metrics())
+
+
+def events(server):
+    return [json.loads(line) for line in server.log().splitlines()]
+
+
+def test_a_flood_of_shed_calls_hides_no_other_line(start):
+    server = start("--log_format=json", "--max_queued_calls=1").with_ones()
+    held, faulty = server.hold(), server.client.start(product(BUG))
+    server.wait_for("qmm_queue_depth", 1)
+    stream = server.client.stream()
+    for tag in range(2000):
+        stream.send(tag, scaled_gemm=product(1, weights="ones" if tag % 200 else "absent"))
+    stream.finish()
+    server.release()
+    assert held.result() and fails("INTERNAL", "malformed", faulty.result)
+    codes = Counter(event.get("code") for event in events(server))
+    assert (codes["INTERNAL"], codes["NOT_FOUND"]) == (1, 10)
+    assert 0 < codes["RESOURCE_EXHAUSTED"] < 1990
+
+
+def test_the_libraries_lines_are_bounded_and_in_the_logs_format(start):
+    server = start("--log_format=json")
+    delete = server.client.channel.unary_unary("/qmm.v1.QuantizedMatmul/DeleteWeights")
+    for call in [delete.future(b"\x0a\x01\xff") for _ in range(500)]:  # a name that is not UTF-8
+        assert call.code() == grpc.StatusCode.INVALID_ARGUMENT
+    lines = [event for event in events(server) if event["event"] == "library message"]
+    assert any("UTF-8" in line["message"] for line in lines)
+    assert len(lines) <= 20 * (len({line["time"][:19] for line in lines}) + 1)

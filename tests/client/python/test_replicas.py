@@ -1,0 +1,214 @@
+"""Replicas that refuse an upload, miss one, freeze, join and leave."""
+
+import contextlib
+import json
+import signal
+import subprocess
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import numpy as np
+import pytest
+from conftest import BUILD
+from name_server import NameServer
+
+import qmm
+
+X = np.ones((2, 64), np.float32)
+EXACT = qmm.QuantizeOptions("fp8_tensor", static_scale=1.0)
+SWIGLU = dict.fromkeys(("gate", "up", "down"), "w")
+
+
+def put(client, value, rows=64, **options):
+    weights = np.full((rows, 64), value, np.float32)
+    return client.put_weights("w", weights, EXACT, replace=True, **options)
+
+
+def value_of(client):
+    (value,) = np.unique(client.gemm(X, "w")) / 64
+    return value
+
+
+def held_by(server):
+    with qmm.Client(server.address) as client:
+        return client.list_weights()
+
+
+def listed(servers):
+    return ",".join(server.address for server in servers)
+
+
+def batches(server):
+    return server.metrics()["qmm_batch_rows_count"]
+
+
+@pytest.fixture
+def uneven(start_server):
+    """Three replicas, of which the last has no room for 4096 rows."""
+    return [start_server(), start_server(), start_server("--max_resident_bytes=64KiB")]
+
+
+def test_a_refused_upload_leaves_a_free_name_free(uneven):
+    with qmm.Client(listed(uneven)) as client:
+        with pytest.raises(
+            qmm.Error, match=r"resident.*2 of 3 replicas took.*none holds it now \("
+        ):
+            put(client, 2, rows=4096)
+        assert [held_by(server) for server in uneven] == [[], [], []]
+
+
+def test_a_refused_replacement_gives_way_to_the_previous_upload(uneven):
+    with qmm.Client(listed(uneven)) as client:
+        info = put(client, 1)
+        with pytest.raises(qmm.Error, match=r"2 of 3 replicas took.*none holds it now \("):
+            put(client, 2, rows=4096)
+        assert [held_by(server) for server in uneven] == [[info]] * 3
+        assert {value_of(client) for _ in range(9)} == {1}
+
+
+def test_a_refused_upload_spares_the_replicas_that_had_it_before(uneven):
+    with qmm.Client(uneven[0].address) as first, qmm.Client(uneven[1].address) as second:
+        info, _ = put(first, 2, rows=4096), put(second, 1)
+    with qmm.Client(listed(uneven)) as client, pytest.raises(qmm.Error, match="1 lost the weights"):
+        put(client, 2, rows=4096)
+    assert [held_by(server) for server in uneven] == [[info], [], []]
+
+
+@pytest.mark.parametrize("earlier", [False, True])
+def test_an_upload_whose_answer_was_lost_answers_no_call(server, client, monkeypatch, earlier):
+    send = qmm._catalog.Catalog._send
+
+    def lose_the_answer(*arguments):
+        send(*arguments)
+        raise qmm.Error(grpc.StatusCode.DEADLINE_EXCEEDED, "too late")
+
+    if earlier:
+        put(client, 1)
+    with qmm.Client(server.address) as unlucky:
+        with monkeypatch.context() as patch, pytest.raises(qmm.Error, match="1 may hold it"):
+            patch.setattr(qmm._catalog.Catalog, "_send", staticmethod(lose_the_answer))
+            put(unlucky, 2)
+        with pytest.raises(qmm.Error, match="FAILED_PRECONDITION"):
+            value_of(unlucky)
+        put(unlucky, 2)
+        assert value_of(unlucky) == 2
+
+
+def test_an_operation_never_uses_weights_that_were_replaced(swiglu_server):
+    with qmm.Client(swiglu_server.address) as owner, qmm.Client(swiglu_server.address) as other:
+        old = put(other, 1)
+        put(owner, 2)
+        expected = owner.run_op("swiglu", [X], SWIGLU)
+        put(other, 1)  # as if the replacement had never arrived
+        np.testing.assert_array_equal(owner.run_op("swiglu", [X], SWIGLU), expected)
+        other.delete_weights("w")
+        np.testing.assert_array_equal(owner.run_op("swiglu", [X], SWIGLU), expected)
+        with pytest.raises(qmm.Error, match=r"weights_digests.*FAILED_PRECONDITION"):
+            other.run_op("swiglu", [X], SWIGLU, weights=[old])
+
+
+def test_calls_leave_a_frozen_replica_well_before_their_deadline(start_server):
+    servers = [start_server() for _ in range(2)]
+    with qmm.Client(listed(servers)) as client, ThreadPoolExecutor(4) as pool:
+        put(client, 1)
+        while not all(map(batches, servers)):
+            value_of(client)
+        servers[0].process.send_signal(signal.SIGSTOP)
+        assert set(pool.map(value_of, [client] * 20)) == {1}
+        put(client, 2)
+        servers[0].process.send_signal(signal.SIGCONT)
+        while held_by(servers[0]) != held_by(servers[1]):
+            assert value_of(client) == 2
+
+
+class Service:
+    """Replicas behind a name, each new one at a new address, as in Kubernetes."""
+
+    def __init__(self, start_server, names):
+        self._start, self._names, self._started, self._port = start_server, names, 0, 0
+
+    def add(self, *flags):
+        self._started += 1
+        host = f"127.0.1.{self._started}"
+        server = self._start(f"--listen={host}:{self._port}", *flags)
+        self._port = server.address.split(":")[1]
+        self._names.hosts.append(host)
+        self.target = self._names.target(self._port)
+        return server
+
+    def remove(self, server):
+        self._names.hosts.remove(server.address.split(":")[0])
+        assert server.stop() == 0
+
+
+@pytest.fixture
+def service(start_server):
+    with NameServer() as names:
+        yield Service(start_server, names)
+
+
+@contextlib.contextmanager
+def python_load(target, _folder):
+    """Checks every answer. Yields a function that tells whether the load is still running."""
+    stop = threading.Event()
+
+    def call():
+        while not stop.is_set():
+            assert value_of(client) == 3
+
+    with qmm.Client(target) as client, ThreadPoolExecutor(2) as pool:
+        put(client, 3)
+        callers = [pool.submit(call) for _ in range(2)]
+        try:
+            yield lambda: not any(caller.done() for caller in callers)
+        finally:
+            stop.set()
+            for caller in callers:
+                caller.result()
+
+
+@contextlib.contextmanager
+def cpp_load(target, folder):
+    """Likewise, with unary calls and streams."""
+    flags = ["--transport=unary,stream", "--shape=2x32x64", "--concurrency=4", "--warmup=0"]
+    flags += ["--duration=10m", "--verify_budget=1", f"--json={folder}/report.json"]
+    with subprocess.Popen([BUILD / "bin/qmm-loadgen", f"--server={target}", *flags]) as process:
+        try:
+            yield lambda: process.poll() is None
+        finally:
+            process.send_signal(signal.SIGINT)
+    (point,) = json.loads((folder / "report.json").read_text())["points"]
+    assert (process.returncode, point["errors"], point["wrong"]) == (0, 0, 0) and point["verified"]
+
+
+def await_calls(server, running):
+    goal, deadline = batches(server) + 50, time.monotonic() + 120
+    while batches(server) < goal:
+        assert running() and time.monotonic() < deadline, "the replica got no calls"
+        time.sleep(0.02)
+
+
+@pytest.mark.parametrize("load", [python_load, cpp_load])
+def test_a_running_client_finds_an_added_replica(service, tmp_path, load):
+    first = service.add("--max_connection_age=1s")
+    with load(service.target, tmp_path) as running:
+        await_calls(first, running)
+        for _ in range(2):
+            await_calls(service.add("--max_connection_age=1s"), running)
+        await_calls(first, running)
+
+
+@pytest.mark.parametrize("load", [python_load, cpp_load])
+def test_no_call_fails_through_a_rolling_restart_and_a_kill_behind_a_name(service, tmp_path, load):
+    flags = ("--max_connection_age=2s", "--shutdown_grace=100ms")
+    replicas = [service.add(*flags) for _ in range(3)]
+    with load(service.target, tmp_path) as running:
+        for old in replicas[:3]:
+            await_calls(old, running)
+            service.remove(old)
+            replicas.append(service.add(*flags))
+        await_calls(replicas[-1], running)
+        replicas[-1].process.kill()
+        await_calls(replicas[-2], running)
