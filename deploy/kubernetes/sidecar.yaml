@@ -17,6 +17,8 @@ spec:
       image: qmm:0.1.0-cuda
       args: ["--listen=unix:/run/qmm/qmm.sock", --shutdown_grace=0s]
       resources:
+        requests:
+          memory: 12Gi
         limits:
           nvidia.com/gpu: 1
       startupProbe:

@@ -1,6 +1,7 @@
 """The chart and the sidecar example, as a real kube-apiserver takes them."""
 
 import json
+import re
 import secrets
 
 import pytest
@@ -116,6 +117,16 @@ def test_a_replica_takes_one_gpu(kubectl, backend, limits):
     assert container["resources"].get("limits") == limits
     assert container["readinessProbe"]["grpc"]["port"] == 50052
     assert container["livenessProbe"]["grpc"]["service"] == "liveness"
+    assert "--max_connection_age=60s" in container["args"]
+
+
+def test_the_memory_request_covers_the_servers_limits(kubectl):
+    (container,) = pod_of(admit(kubectl, render({}).stdout))["containers"]
+    usage = run(BUILD / "bin/qmm-server", "--help", check=False).stdout
+    limits = re.findall(r"(?s)--max_(?:queued|upload|transport)_bytes \(.*?default:\s+(\w+)", usage)
+    assert len(limits) == 3
+    needed = sum(int(limit.removesuffix("GiB")) for limit in limits)
+    assert int(container["resources"]["requests"]["memory"].removesuffix("Gi")) > needed
 
 
 def test_every_option_together(kubectl):

@@ -9,7 +9,12 @@ replicas: 2  # unless autoscaling is on
 resources:
   requests:
     cpu: 4
-    memory: 4Gi
+    # The default queued, upload and transport limits, and 1Gi for the process. The cpu back end
+    # keeps weights here too: set --max_resident_bytes, and add it.
+    memory: 12Gi
+
+# Callers reconnect this often, which is when they find replicas that were added. 0 is never.
+maxConnectionAgeSeconds: 60
 
 # Further qmm-server flags, such as --max_resident_bytes=60GiB.
 extraArgs: []

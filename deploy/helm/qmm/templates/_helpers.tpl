@@ -34,6 +34,7 @@ labels:
 - --health_listen=0.0.0.0:50052
 - --metrics_listen=0.0.0.0:9090
 - --log_format=json
+- --max_connection_age={{ .Values.maxConnectionAgeSeconds }}s
 - --shutdown_grace={{ .Values.shutdown.graceSeconds }}s
 - --drain_timeout={{ .Values.shutdown.drainSeconds }}s
 {{- with .Values.weights }}
