@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "grpc/grpc.h"
 #include "kernels/plugin/build_info.h"
 #include "kernels/plugin/status_macros.h"
 #include "server/core/errors.h"
@@ -120,6 +121,8 @@ absl::Status Server::Listen() {
     QMM_ASSIGN_OR_RETURN(metrics_address, telemetry_->Expose(config_.metrics_listen));
   }
   WarnIfOpen(config_.edge);
+  // Never undone: the last grpc_shutdown can wait 10 s for a poller, and so outlast a pod's grace.
+  grpc_init();
   {
     const std::lock_guard lock(edge_mutex_);
     QMM_ASSIGN_OR_RETURN(edge_, Edge::Start(*api_, config_.edge));

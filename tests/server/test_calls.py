@@ -159,6 +159,13 @@ def test_errors_name_the_field(client, field, fields):
     )
 
 
+def test_a_name_narrows_the_list_of_weights(start):
+    client = start().with_ones().client
+    client.put("other", ones(4, 16))
+    for name, found in [("", ["ones", "other"]), ("other", ["other"]), ("o", [])]:
+        assert [info.name for info in client.call("ListWeights", name=name).weights] == found
+
+
 def test_a_resident_bias_may_not_be_nan(client):
     upload = {
         "name": "w",
