@@ -31,13 +31,14 @@ _CHANNEL_OPTIONS: list[tuple[str, Any]] = [
     ("grpc.http2.lookahead_bytes", 16 << 20),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
-    ("grpc.dns_min_time_between_resolutions_ms", 2000),
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),  # less than a call's retries last
     # A replica that has frozen loses its calls in time for them to be answered by another.
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 10_000),
     ("grpc.http2.ping_timeout_ms", 10_000),  # the same, as newer releases of gRPC name it
     ("grpc.http2.max_pings_without_data", 0),
 ]
+_MAX_MENDS = 16
 _BALANCED: dict[str, Any] = {"loadBalancingConfig": [{"round_robin": {}}]}
 # In a fixed list, watching health takes a draining replica out of rotation before it stops. A name
 # is resolved again only when a connection ends, so there it could leave no replica at all.
@@ -157,13 +158,22 @@ class Retries:
         self.deadline = time.monotonic() + timeout
         self._attempts_left = max_attempts - 1
         self._backoff = 0.005
+        self._mends = 0
 
-    def wait(self, error: Error, *, mended: bool = False) -> Steps[None]:
+    def wait_after_mending(self, error: Error) -> Steps[None]:
+        """Like `wait`, but uses up no attempt: the next replica may need mending too."""
+        delay = min(0.001 * 2**self._mends, 0.25)
+        self._mends += 1
+        if self._mends > _MAX_MENDS or time.monotonic() + delay >= self.deadline:
+            raise error
+        yield Sleep(delay)
+
+    def wait(self, error: Error) -> Steps[None]:
         """Waits until it is time for another attempt, or raises `error` if there is to be none."""
         jitter = random.uniform(0, 0.5)  # callers that failed together come back apart
         if error.retry_after is not None:
             delay = error.retry_after * (1 + jitter)
-        elif mended or error.code == grpc.StatusCode.UNAVAILABLE:
+        elif error.code == grpc.StatusCode.UNAVAILABLE:
             delay = self._backoff * (1 - jitter)
             self._backoff = min(self._backoff * 3, 1.0)
         else:

@@ -63,8 +63,10 @@ class Dispatcher:
                     # The region may be gone, or too small for new weights. Inline needs none.
                     may_share, self._listed_rows = False, {}
                     continue
-                mended = error.code in _STALE and (yield from self._mend(call))
-                yield from call.retries.wait(error, mended=mended)
+                if error.code in _STALE and (yield from self._mend(call)):
+                    yield from call.retries.wait_after_mending(error)
+                else:
+                    yield from call.retries.wait(error)
 
     def _attempt(
         self, call: Call, region: Region | None, read_reply: Callable[[Message], T]

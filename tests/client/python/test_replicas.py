@@ -109,6 +109,13 @@ def test_an_operation_never_uses_weights_that_were_replaced(swiglu_server):
             other.run_op("swiglu", [X], SWIGLU, weights=[old])
 
 
+def test_mending_uses_up_no_attempt(server, client):
+    with qmm.Client(server.address, max_attempts=1) as owner:
+        put(owner, 2)
+        client.delete_weights("w")
+        assert value_of(owner) == 2
+
+
 def test_calls_leave_a_frozen_replica_well_before_their_deadline(start_server):
     servers = [start_server() for _ in range(2)]
     with qmm.Client(listed(servers)) as client, ThreadPoolExecutor(4) as pool:
