@@ -31,6 +31,7 @@ class InputTaker {
       status.Update(CheckText("arguments", key));
       status.Update(CheckText("arguments", value));
     }
+    for (const WeightsRef& weights : request.weights) (*this)(weights);
     for (Tensor& input : request.inputs) (*this)(input);
   }
 
