@@ -24,8 +24,10 @@ qmm_library(qmm_server_tuning SOURCES edge/tuning.cc DEPS absl::synchronization 
 qmm_library(qmm_server_access SOURCES edge/access.cc DEPS qmm_server_core)
 
 qmm_library(qmm_server_edge
-  SOURCES edge/edge.cc edge/handoff.cc edge/live_calls.cc edge/reactors.cc
-  DEPS qmm_server_access qmm_server_api qmm_server_tuning qmm_grpc gRPC::grpc++_reflection)
+  SOURCES edge/calls.cc edge/edge.cc edge/handoff.cc edge/health.cc edge/live_calls.cc
+          edge/stream_call.cc
+  DEPS qmm_server_access qmm_server_api qmm_server_tuning qmm_event_loop qmm_grpc
+       gRPC::grpc++_reflection)
 
 qmm_program(qmm-server
   SOURCES config.cc main.cc preload.cc server.cc telemetry/library_log.cc

@@ -60,8 +60,10 @@ ABSL_FLAG(bool, batching, true, "Run calls on the same weights, or of one format
 ABSL_FLAG(absl::Duration, batch_delay, absl::ZeroDuration(), "How long a batch waits to fill.");
 ABSL_FLAG(int, max_batch_rows, 0, "Rows in a batch; 0 is 256 on a CPU and 1024 on a GPU.");
 ABSL_FLAG(ByteSize, max_batch_bytes, {32 * kMiB}, "Inputs and outputs in a batch.");
-ABSL_FLAG(absl::Duration, worker_spin, absl::Milliseconds(1),
-          "How long one idle GPU worker polls for work before it sleeps.");
+ABSL_FLAG(int, network_threads, 0, "The most that serve gRPC; 0 is half of the CPUs, from 2 to 4.");
+ABSL_FLAG(std::optional<absl::Duration>, spin, std::nullopt,
+          "How long a network thread and a worker poll before they sleep. By default 1ms on a GPU "
+          "with four CPUs or more, and otherwise 0.");
 
 ABSL_FLAG(ByteSize, max_request_bytes, {256 * kMiB}, "The size of one request message.");
 ABSL_FLAG(ByteSize, max_reply_bytes, {256 * kMiB}, "The inline tensors of one reply.");
@@ -197,13 +199,18 @@ void ReadLimits(FlagReader& flags, Config& config) {
                                   .max_queued_jobs = flags.Read(FLAGS_max_queued_calls, 1),
                                   .max_wait = flags.Read(FLAGS_max_queue_delay),
                                   .streams = flags.Read(FLAGS_streams, 0, 64)},
-                       .spin = flags.Read(FLAGS_worker_spin),
                        .watchdog = flags.Read(FLAGS_watchdog_timeout)};
+  if (const std::optional<absl::Duration> spin = absl::GetFlag(FLAGS_spin)) {
+    flags.Require(*spin >= absl::ZeroDuration() && *spin <= absl::Seconds(1), FLAGS_spin,
+                  "0 to 1s");
+    config.spin = absl::ToChronoNanoseconds(*spin);
+  }
 }
 
 void ReadEdge(FlagReader& flags, const Limits& limits, EdgeOptions& edge) {
   edge.listen = Repeated()["listen"];
   if (edge.listen.empty()) edge.listen = {"127.0.0.1:50051"};
+  edge.threads = flags.Read(FLAGS_network_threads, 0, 64);
   edge.health_listen = absl::GetFlag(FLAGS_health_listen);
   edge.tls = {flags.Pem(FLAGS_tls_cert), flags.Pem(FLAGS_tls_key), flags.Pem(FLAGS_tls_client_ca)};
   const bool any_tls = !(edge.tls.certificate + edge.tls.key + edge.tls.client_ca).empty();

@@ -1,6 +1,7 @@
 // The server's settings, from its command line.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -20,6 +21,7 @@ struct Config {
 
   Limits limits;
   Scheduler::Options scheduling;
+  std::optional<Duration> spin;  // of the scheduler and of the edge
   bool allow_shared_memory = false;
 
   EdgeOptions edge;

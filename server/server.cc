@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "grpc/grpc.h"
+#include "kernels/host/host.h"
 #include "kernels/plugin/build_info.h"
 #include "kernels/plugin/status_macros.h"
 #include "server/core/errors.h"
@@ -29,7 +30,11 @@ absl::Status ApplyDefaults(Backend& backend, Config& config) {
     scheduling.policy.streams = std::max(backend.info().streams, 1);
   if (scheduling.policy.max_rows == 0) scheduling.policy.max_rows = cpu ? 256 : 1024;
   if (scheduling.watchdog == Duration{}) scheduling.watchdog = std::chrono::minutes(cpu ? 30 : 1);
-  if (cpu) scheduling.spin = {};  // it would take a core from the kernels
+  const int cpus = UsableCpus();
+  if (config.edge.threads == 0) config.edge.threads = std::clamp(cpus / 2, 2, 4);
+  // Polling takes two cores, which a CPU's kernels or a small container would miss.
+  const std::chrono::milliseconds spin(cpu || cpus < 4 ? 0 : 1);
+  scheduling.spin = config.edge.spin = config.spin.value_or(spin);
   if (config.limits.resident_bytes == 0) {
     QMM_ASSIGN_OR_RETURN(const int64_t free_bytes, backend.FreeBytes());
     config.limits.resident_bytes = free_bytes / 5 * 4;

@@ -12,6 +12,8 @@ namespace {
 
 // Each may mend one replica, and the next attempt go to another that needs the same.
 constexpr int kMaxRepairs = 16;
+// Most calls end long before their deadline, so one gets a timer only when it is this near.
+constexpr absl::Duration kDueSoon = absl::Seconds(1);
 constexpr size_t kMaxMessageBytes = std::numeric_limits<int32_t>::max() - 64;
 
 absl::Status Closing() { return absl::CancelledError("the client is closing"); }
@@ -38,18 +40,16 @@ CallHandle Call::Start(Session& session, Request request, CallOptions options, C
   if (!std::ranges::all_of(call->options_.traceparent, absl::ascii_isgraph)) {
     status.Update(absl::InvalidArgumentError("traceparent: expected printable ASCII"));
   }
+  std::list<std::shared_ptr<Call>> entry = {call};  // allocated outside the lock
+  call->entry_ = entry.begin();
   {
     const std::lock_guard lock(session.mutex);
-    session.calls.insert(call);
+    session.calls.splice(session.calls.end(), entry);
     if (session.closing) status.Update(Closing());
+    if (!std::exchange(session.watching, true)) session.timers.Post([&session] { Watch(session); });
   }
   if (status.ok()) {
-    // gRPC's own deadline does not cover a streamed call, nor one stuck behind a full socket.
-    std::unique_lock lock(call->mutex_);
-    call->deadline_ticket_ = session.timers.At(call->deadline_, [call] {
-      call->Abort(absl::DeadlineExceededError("the server did not answer by the call's deadline"));
-    });
-    lock.unlock();
+    call->ArmIfDueSoon(absl::Now());
     call->Send();
   } else {
     call->Abort(std::move(status));
@@ -66,6 +66,24 @@ Call::Call(Session& session, Request request, CallOptions options, Callback done
       done_(std::move(done)),
       retry_(session.options.max_attempts, deadline_),
       repairs_left_(kMaxRepairs) {}
+
+void Call::Watch(Session& session) {
+  const absl::Time now = absl::Now();
+  const std::lock_guard lock(session.mutex);
+  for (const auto& call : session.calls) call->ArmIfDueSoon(now);
+  session.watching = !session.calls.empty();
+  if (session.watching) session.timers.At(now + kDueSoon / 2, [&session] { Watch(session); });
+}
+
+// gRPC's own deadline does not cover a streamed call, nor one stuck behind a full socket.
+void Call::ArmIfDueSoon(absl::Time now) {
+  if (deadline_ - now > kDueSoon) return;
+  const std::lock_guard lock(mutex_);
+  if (claimed_ || deadline_ticket_) return;
+  deadline_ticket_ = session_.timers.At(deadline_, [self = shared_from_this()] {
+    self->Abort(absl::DeadlineExceededError("the server did not answer by the call's deadline"));
+  });
+}
 
 void Call::Abort(absl::Status status) {
   if (!Claim()) return;
@@ -159,13 +177,12 @@ bool Call::claimed() {
 }
 
 void Call::Deliver(absl::StatusOr<Result> result) {
-  std::unique_lock own_lock(mutex_);
-  const Scheduler::Ticket ticket = deadline_ticket_;
-  own_lock.unlock();
-  session_.timers.Cancel(ticket);
+  // The call is claimed, so its ticket no longer changes.
+  if (deadline_ticket_) session_.timers.Cancel(*deadline_ticket_);
   std::exchange(done_, nullptr)(std::move(result));
+  std::list<std::shared_ptr<Call>> entry;  // freed outside the lock
   const std::lock_guard lock(session_.mutex);
-  session_.calls.erase(shared_from_this());
+  entry.splice(entry.end(), session_.calls, entry_);
   if (session_.closing) session_.idle.notify_one();
 }
 

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <functional>
+#include <list>
 #include <memory>
 #include <mutex>
+#include <optional>
 
 #include "client/src/attempt.h"
 
@@ -21,6 +23,10 @@ class Call : public std::enable_shared_from_this<Call> {
   void Abort(absl::Status status);
 
  private:
+  // Runs again and again on the timers' thread, for as long as there are calls.
+  static void Watch(Session& session);
+  void ArmIfDueSoon(absl::Time now);
+
   void Send();
   void OnAnswer(const std::shared_ptr<Attempt>& attempt, const Answer& answer);
   void Repair(const Attempt& attempt, const Outcome& failure);
@@ -40,10 +46,11 @@ class Call : public std::enable_shared_from_this<Call> {
   Callback done_;
   RetryPolicy retry_;
   int repairs_left_;
+  std::list<std::shared_ptr<Call>>::iterator entry_;  // among the session's calls
 
   std::mutex mutex_;  // guards the rest
   bool claimed_ = false;
-  Scheduler::Ticket deadline_ticket_;
+  std::optional<Scheduler::Ticket> deadline_ticket_;
   int attempts_ = 0;
   Canceller cancel_attempt_;
 };

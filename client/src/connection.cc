@@ -1,11 +1,13 @@
 #include "client/src/connection.h"
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "client/src/grpc_support.h"
+#include "client/src/scheduler.h"
 #include "google/protobuf/message_lite.h"
 #include "grpcpp/create_channel.h"
 #include "grpcpp/security/credentials.h"
@@ -14,8 +16,6 @@
 
 namespace qmm::client {
 namespace {
-
-constexpr size_t kSmallestSharedPiece = 1024;
 
 grpc::ChannelArguments TunedArguments() {
   grpc::ChannelArguments arguments;
@@ -27,9 +27,11 @@ grpc::ChannelArguments TunedArguments() {
   arguments.SetInt(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 16 << 20);
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
-  arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 2000);
-  // A stream to a host that has vanished would otherwise look merely quiet.
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 30'000);
+  arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);  // less than retries last
+  // A replica that has frozen or vanished loses its calls in time for another to answer them.
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 10'000);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 10'000);
+  arguments.SetInt("grpc.http2.ping_timeout_ms", 10'000);  // its name in newer releases
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   return arguments;
 }
@@ -63,6 +65,14 @@ Connection::Connection(const ClientOptions& options, const Address& address,
   }
   channel = grpc::CreateCustomChannel(target, credentials, arguments);
   if (!options.token.empty()) authorization = "Bearer " + options.token;
+}
+
+EventLoop StartEventLoop(const ClientOptions& options) {
+  const absl::Duration spin = SpareCores() > 0 ? options.spin : absl::ZeroDuration();
+  return {std::make_unique<grpc::CompletionQueue>(),
+          {.threads = options.threads > 0 ? options.threads : std::clamp(SpareCores(), 1, 4),
+           .spin = absl::ToChronoNanoseconds(spin),
+           .on_thread_start = [] { on_client_thread = true; }}};
 }
 
 std::string MethodPath(const char* method) {

@@ -6,19 +6,20 @@
 #include <map>
 #include <mutex>
 #include <utility>
+#include <vector>
 
 #include "absl/time/clock.h"
-#include "client/src/event_loop.h"
 #include "client/src/grpc_support.h"
 #include "proto/wire/skeleton.h"
+#include "proto/wire/stream_limits.h"
 #include "qmm/v1/qmm.pb.h"
 
 namespace qmm::client {
 namespace {
 
-using v1::StreamCallsRequest;
-static_assert(int{StreamCallsRequest::kQuantizeFieldNumber} == static_cast<int>(Method::kQuantize));
-static_assert(int{StreamCallsRequest::kRunOpFieldNumber} == static_cast<int>(Method::kRunOp));
+using v1::TaggedCall;
+static_assert(int{TaggedCall::kQuantizeFieldNumber} == static_cast<int>(Method::kQuantize));
+static_assert(int{TaggedCall::kRunOpFieldNumber} == static_cast<int>(Method::kRunOp));
 
 // Parses a reply. A large one's tensors stay in gRPC's pieces, for their receiver to gather.
 class Received {
@@ -64,8 +65,8 @@ class UnaryCall {
   explicit UnaryCall(EventLoop& loop) : use_(loop) {}
 
  private:
-  static std::pair<const char*, google::protobuf::Message*> Describe(
-      Method method, v1::StreamCallsResponse& reply) {
+  static std::pair<const char*, google::protobuf::Message*> Describe(Method method,
+                                                                     v1::TaggedAnswer& reply) {
     if (method == Method::kQuantize) return {"Quantize", reply.mutable_quantize()};
     if (method == Method::kDequantize) return {"Dequantize", reply.mutable_dequantize()};
     if (method == Method::kScaledGemm) return {"ScaledGemm", reply.mutable_scaled_gemm()};
@@ -91,11 +92,35 @@ class UnaryCall {
   std::unique_ptr<grpc::GenericClientAsyncResponseReader> reader_;
   grpc::ByteBuffer buffer_;
   grpc::Status status_;
-  v1::StreamCallsResponse reply_;
+  v1::TaggedAnswer reply_;
   google::protobuf::Message* typed_reply_ = nullptr;
   std::function<void(const Answer&)> on_answer_;
-  Step<UnaryCall, &UnaryCall::OnFinish> finish_;
+  Completion<UnaryCall, &UnaryCall::OnFinish> finish_;
 };
+
+struct Unwritten {
+  uint64_t tag;
+  absl::Time deadline;
+  Method method;
+  Message message;
+};
+
+// A StreamCallsRequest.
+Message Envelop(const std::vector<Unwritten>& calls) {
+  const absl::Time now = absl::Now();
+  WireWriter writer;
+  for (const Unwritten& call : calls) {
+    writer.Nested(v1::StreamCallsRequest::kCallsFieldNumber, [&] {
+      writer.Varint(TaggedCall::kTagFieldNumber, call.tag);
+      if (call.deadline != absl::InfiniteFuture()) {
+        const int64_t micros = absl::ToInt64Microseconds(call.deadline - now);
+        writer.Varint(TaggedCall::kTimeoutMicrosFieldNumber, std::max<int64_t>(micros, 1));
+      }
+      writer.Serialized(static_cast<int>(call.method), call.message);
+    });
+  }
+  return std::move(writer).Finish();
+}
 
 // One StreamCalls RPC. When it ends, so do the calls on it.
 class CallStream : public std::enable_shared_from_this<CallStream> {
@@ -133,36 +158,29 @@ class CallStream : public std::enable_shared_from_this<CallStream> {
   // A call that has been written stays until it is answered, since its buffers are in use.
   void Withdraw(uint64_t tag) {
     std::unique_lock lock(mutex_);
-    if (tag <= std::max(written_tag_, promised_tag_)) return;
+    if (tag <= written_tag_) return;
     const auto call = calls_.extract(tag);
     lock.unlock();
     if (call) call.mapped().dispatch.on_answer({{absl::CancelledError()}});
   }
 
-  // Releases the lock.
+  // Writes as many of the waiting calls as share a message. Releases the lock.
   void WriteNext(std::unique_lock<std::mutex>& lock) {
-    const auto next = calls_.upper_bound(written_tag_);
+    auto next = calls_.upper_bound(written_tag_);
     writing_ = next != calls_.end() && !ended_;
     if (!writing_) return lock.unlock();
-    written_tag_ = next->first;
-    Dispatch& dispatch = next->second.dispatch;
-    WireWriter envelope;
-    envelope.Varint(StreamCallsRequest::kTagFieldNumber, written_tag_);
-    if (dispatch.deadline != absl::InfiniteFuture()) {
-      const int64_t micros = absl::ToInt64Microseconds(dispatch.deadline - absl::Now());
-      envelope.Varint(StreamCallsRequest::kTimeoutMicrosFieldNumber, std::max<int64_t>(micros, 1));
-    }
-    envelope.Header(static_cast<int>(dispatch.method), next->second.bytes);
-    Message message = std::move(dispatch.message);
-    // With another call waiting, let that one's write carry both to the socket.
-    grpc::WriteOptions options;
-    if (const auto after = std::next(next); after != calls_.end()) {
-      options.set_buffer_hint();
-      promised_tag_ = after->first;
+    std::vector<Unwritten> calls;
+    for (size_t bytes = 0; next != calls_.end() && std::ssize(calls) < kMaxCallsPerMessage;
+         ++next) {
+      auto& [dispatch, size] = next->second;
+      bytes += size;
+      if (!calls.empty() && bytes > kMaxSharedMessageBytes) break;
+      written_tag_ = next->first;
+      calls.push_back(
+          {written_tag_, dispatch.deadline, dispatch.method, std::move(dispatch.message)});
     }
     lock.unlock();
-    message.insert(message.begin(), std::move(envelope).Finish().front());
-    stream_->Write(ToByteBuffer(message), options, write_.Tag(shared_from_this()));
+    stream_->Write(ToByteBuffer(Envelop(calls)), write_.Tag(shared_from_this()));
   }
 
   void OnStart(bool ok) {
@@ -193,16 +211,22 @@ class CallStream : public std::enable_shared_from_this<CallStream> {
       lock.unlock();
       return stream_->Finish(&status_, finish_.Tag(shared_from_this()));
     }
-    const auto call = calls_.extract(reply.tag());
+    std::vector<decltype(calls_)::node_type> answered;
+    answered.reserve(reply.answers_size());
+    for (const auto& answer : reply.answers()) answered.push_back(calls_.extract(answer.tag()));
     const bool more_due = !calls_.empty();
     lock.unlock();
     // Starting a read writes a window update to the socket, which a lone answer need not wait for.
     if (more_due) ReadNext();
-    if (call) call.mapped().dispatch.on_answer(ToAnswer(reply, received.wire()));
+    for (int i = 0; i < reply.answers_size(); ++i) {
+      const auto call = std::move(answered[i]);
+      if (!call) continue;
+      call.mapped().dispatch.on_answer(ToAnswer(*reply.mutable_answers(i), received.wire()));
+    }
     if (!more_due) ReadNext();
   }
 
-  Answer ToAnswer(v1::StreamCallsResponse& reply, const Rope* wire) const {
+  Answer ToAnswer(v1::TaggedAnswer& reply, const Rope* wire) const {
     if (!reply.has_error()) {
       Answer answer = {{}, &reply};
       answer.wire = wire;
@@ -241,17 +265,16 @@ class CallStream : public std::enable_shared_from_this<CallStream> {
   std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream_;
   grpc::ByteBuffer buffer_;
   grpc::Status status_;
-  Step<CallStream, &CallStream::OnStart> start_;
-  Step<CallStream, &CallStream::OnWrite> write_;
-  Step<CallStream, &CallStream::OnRead> read_;
-  Step<CallStream, &CallStream::OnFinish> finish_;
+  Completion<CallStream, &CallStream::OnStart> start_;
+  Completion<CallStream, &CallStream::OnWrite> write_;
+  Completion<CallStream, &CallStream::OnRead> read_;
+  Completion<CallStream, &CallStream::OnFinish> finish_;
 
   std::mutex mutex_;                   // guards the rest
   std::map<uint64_t, Pending> calls_;  // unanswered; those past written_tag_ are also unsent
   uint64_t last_tag_ = 0;
   uint64_t written_tag_ = 0;
-  uint64_t promised_tag_ = 0;  // whose write is to flush the one before it
-  bool writing_ = true;        // or still starting
+  bool writing_ = true;  // or still starting
   bool ended_ = false;
 };
 
@@ -286,13 +309,14 @@ struct Lane {
 
 struct Dispatcher::State {
   State(const ClientOptions& options, const Address& address)
-      : single_server(address.single), loop(options) {
+      : single_server(address.single), loop(StartEventLoop(options)) {
     for (int i = 0; i < 2 * options.connections; ++i) lanes.emplace_back(options, address);
   }
 
   const bool single_server;
   std::deque<Lane> lanes;  // for small calls and large ones, alternately
   std::atomic<size_t> sent[2] = {};
+  std::atomic<int> load = 0;  // of the calls in flight
   EventLoop loop;
 };
 
@@ -311,12 +335,12 @@ Canceller Dispatcher::Send(Dispatch dispatch) {
   const size_t bytes = MessageBytes(dispatch.message);
   const bool large = bytes > kLargeBytes;
   const size_t turn = s.sent[large].fetch_add(1, std::memory_order_relaxed);
-  const int load = EventLoop::LoadOf(bytes);
-  const size_t shares = EventLoop::SharesOf(s.loop.AddLoad(load));
+  const int load = LoadOf(bytes);
+  const size_t shares = ConnectionsFor(s.load += load);
   Lane& lane = s.lanes[(2 * (s.single_server ? turn % shares : turn) + large) % s.lanes.size()];
-  dispatch.on_answer = [&loop = s.loop, load,
+  dispatch.on_answer = [&total = s.load, load,
                         on_answer = std::move(dispatch.on_answer)](const Answer& answer) {
-    loop.AddLoad(-load);
+    total -= load;
     on_answer(answer);
   };
   // A stream is cheaper for each call, but stays with one replica and sends in single file.

@@ -12,7 +12,7 @@
 #include "qmm/client.h"
 
 namespace qmm::v1 {
-class StreamCallsResponse;
+class TaggedAnswer;
 }
 
 namespace qmm::client {
@@ -20,12 +20,18 @@ namespace qmm::client {
 // Messages beyond this size keep to connections of their own, so as not to delay small ones.
 inline constexpr size_t kLargeBytes = 64 << 10;
 
-// Numbered as the fields of StreamCallsRequest.
+// The load that one connection carries before another shares it. Spreading less than this only
+// costs system calls that the messages could have shared.
+inline constexpr int kConnectionLoad = 8;
+inline int LoadOf(size_t call_bytes) { return call_bytes > kLargeBytes ? kConnectionLoad : 1; }
+inline int ConnectionsFor(int load) { return (load + kConnectionLoad - 1) / kConnectionLoad; }
+
+// Numbered as the fields of TaggedCall.
 enum class Method { kQuantize = 3, kDequantize, kScaledGemm, kMultiGemm, kRunOp };
 
 struct Answer : Outcome {
-  v1::StreamCallsResponse* reply = nullptr;  // when the status is OK; the receiver may gut it
-  bool settled = true;         // false if the server may yet write to the call's outputs
+  v1::TaggedAnswer* reply = nullptr;  // when the status is OK; the receiver may gut it
+  bool settled = true;                // false if the server may yet write to the call's outputs
   bool shared_fault = false;   // whether the status is about some message on the call's stream
   const Rope* wire = nullptr;  // if the reply is only a skeleton, what its tensors are still in
 };

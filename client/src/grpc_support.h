@@ -8,8 +8,11 @@
 #include "grpcpp/client_context.h"
 #include "grpcpp/generic/generic_stub.h"
 #include "grpcpp/support/byte_buffer.h"
+#include "proto/wire/event_loop.h"
 
 namespace qmm::client {
+
+EventLoop StartEventLoop(const ClientOptions& options);
 
 // Of one of this service's methods; another service's is given as its path.
 std::string MethodPath(const char* method);

@@ -121,7 +121,7 @@ class OutputReader {
 
 absl::StatusOr<Result> ReadResult(Method method, const Answer& answer,
                                   std::span<const OutputSlot> slots, CopyCrew& copiers) {
-  v1::StreamCallsResponse& reply = *answer.reply;
+  v1::TaggedAnswer& reply = *answer.reply;
   if (reply.result_case() != static_cast<int>(method)) {
     return absl::InternalError("the reply is to another kind of call");
   }

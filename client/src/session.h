@@ -3,9 +3,9 @@
 
 #include <algorithm>
 #include <condition_variable>
+#include <list>
 #include <memory>
 #include <mutex>
-#include <unordered_set>
 #include <utility>
 
 #include "client/src/address.h"
@@ -34,9 +34,10 @@ struct Session {
   Catalog catalog{options, address};
   CopyCrew copiers{std::min(SpareCores(), 3)};
 
-  std::mutex mutex;  // guards `calls` and `closing`
+  std::mutex mutex;  // guards `calls`, `watching` and `closing`
   std::condition_variable idle;
-  std::unordered_set<std::shared_ptr<Call>> calls;  // until their callbacks have returned
+  std::list<std::shared_ptr<Call>> calls;  // until their callbacks have returned
+  bool watching = false;                   // their deadlines
   bool closing = false;
 
   Scheduler timers;   // deadlines and cancellations, which never wait

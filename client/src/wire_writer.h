@@ -15,6 +15,9 @@ namespace qmm::client {
 // A serialized message, in pieces that own their bytes.
 using Message = std::vector<Bytes>;
 
+// A smaller piece is cheaper to copy than to refer to.
+inline constexpr size_t kSmallestSharedPiece = 1024;
+
 inline size_t MessageBytes(const Message& message) {
   size_t size = 0;
   for (const Bytes& piece : message) size += piece.size();
@@ -47,14 +50,19 @@ class WireWriter {
   void Data(int field, const Bytes& bytes) {
     if (bytes.borrowed()) return String(field, {bytes.as<char>().data(), bytes.size()});
     Header(field, bytes.size());
-    splices_.emplace_back(text_.size(), bytes);
-    spliced_bytes_ += bytes.size();
+    Splice(bytes);
   }
 
-  // Starts a field whose `size` bytes follow.
-  void Header(int field, size_t size) {
-    Key(field, kLengthDelimited);
-    Append(size);
+  // A message field that has been written already.
+  void Serialized(int field, const Message& message) {
+    Header(field, MessageBytes(message));
+    for (const Bytes& piece : message) {
+      if (piece.size() >= kSmallestSharedPiece) {
+        Splice(piece);
+      } else {
+        text_.append(piece.as<char>().data(), piece.size());
+      }
+    }
   }
 
   // A message field, whose own fields `write` writes. Its length is padded to a fixed width, so
@@ -93,6 +101,14 @@ class WireWriter {
   static constexpr int kLengthBytes = 5;
 
   void Key(int field, WireType type) { Append(field << 3 | type); }
+  void Header(int field, size_t size) {
+    Key(field, kLengthDelimited);
+    Append(size);
+  }
+  void Splice(const Bytes& bytes) {
+    splices_.emplace_back(text_.size(), bytes);
+    spliced_bytes_ += bytes.size();
+  }
   void Append(uint64_t value) {
     for (; value >= 0x80; value >>= 7) text_ += static_cast<char>(value | 0x80);
     text_ += static_cast<char>(value);

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "kernels/plugin/loader.h"
 #include "proto/wire/rope.h"
 #include "server/api/call.h"
@@ -36,9 +37,11 @@ inline void SubmitOrFail(const Api& api, std::shared_ptr<Call> call, const absl:
 // Quantize, Dequantize, ScaledGemm, MultiGemm or RunOp.
 void ServeCompute(const Api& api, Rpc rpc, const Rope& request, Caller caller, Respond respond);
 
-// One message of StreamCalls. Its response carries any error, so `respond` is always given OK.
-// A message that cannot be parsed has no tag to answer: that fails here, without a response.
-absl::Status ServeStreamed(const Api& api, const Rope& request, Caller caller, Respond respond);
+// One message of StreamCalls. Returns how many calls it has. `respond` is given OK for each, with a
+// response that carries its result or error; responses may be joined end to end into one. A message
+// that is malformed as a whole fails here, without a response.
+absl::StatusOr<int> ServeStreamed(const Api& api, const Rope& request, const Caller& caller,
+                                  const Respond& respond);
 
 // ListWeights, DeleteWeights or GetServerInfo.
 void ServeControl(const Api& api, Rpc rpc, const Rope& request, Caller caller, Respond respond);

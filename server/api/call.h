@@ -60,12 +60,12 @@ class Call final : public Job {
     telemetry_.RecordCall(
         {rpc, trace_id_, now - arrived, submitted - arrived, stats, now - finished}, status);
     CountStaged(-staged_bytes_);
-    respond_(status, std::move(reply));
+    std::exchange(respond_, nullptr)(status, std::move(reply));  // lets go of the RPC
   }
 
   Telemetry& telemetry_;
   const std::string trace_id_;
-  const Respond respond_;
+  Respond respond_;
   std::atomic<int64_t>* const callers_staged_bytes_;
   int64_t staged_bytes_ = 0;
   std::forward_list<Matrix> matrices_;

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "kernels/plugin/status_macros.h"
+#include "proto/wire/stream_limits.h"
 #include "server/api/api.h"
 #include "server/api/compute.h"
 #include "server/core/errors.h"
@@ -14,7 +15,7 @@ namespace {
 using google::protobuf::Message;
 
 // A unary call is handled as the one case of a stream's message, without the envelope.
-Message& RequestFor(Rpc rpc, v1::StreamCallsRequest& envelope) {
+Message& RequestFor(Rpc rpc, v1::TaggedCall& envelope) {
   switch (rpc) {
     case Rpc::kQuantize:
       return *envelope.mutable_quantize();
@@ -31,8 +32,9 @@ Message& RequestFor(Rpc rpc, v1::StreamCallsRequest& envelope) {
 
 // What is kept for the reply while the call runs.
 struct Answer {
-  v1::StreamCallsResponse envelope;
-  const Message* message = nullptr;  // the envelope, or for a unary call the response within it
+  v1::StreamCallsResponse streamed;
+  v1::TaggedAnswer& envelope = *streamed.add_answers();
+  const Message* message = nullptr;  // `streamed`, or for a unary call the response within it
   v1::CallStats* stats = nullptr;
   std::vector<Layout::Payload> payloads;
   Lease staging;
@@ -45,24 +47,23 @@ struct Answer {
   }
 };
 
-absl::Status PlanCall(const Api& api, Plan& plan, const v1::StreamCallsRequest& request,
-                      Answer& answer) {
-  v1::StreamCallsResponse& envelope = answer.envelope;
+absl::Status PlanCall(const Api& api, Plan& plan, const v1::TaggedCall& request, Answer& answer) {
+  v1::TaggedAnswer& envelope = answer.envelope;
   switch (request.call_case()) {
-    case v1::StreamCallsRequest::kQuantize:
+    case v1::TaggedCall::kQuantize:
       plan.call.rpc = Rpc::kQuantize;
       return PlanQuantize(plan, request.quantize(), answer.Use(envelope.mutable_quantize()));
-    case v1::StreamCallsRequest::kDequantize:
+    case v1::TaggedCall::kDequantize:
       plan.call.rpc = Rpc::kDequantize;
       return PlanDequantize(plan, request.dequantize(), answer.Use(envelope.mutable_dequantize()));
-    case v1::StreamCallsRequest::kScaledGemm:
+    case v1::TaggedCall::kScaledGemm:
       plan.call.rpc = Rpc::kScaledGemm;
       return PlanScaledGemm(plan, request.scaled_gemm(),
                             answer.Use(envelope.mutable_scaled_gemm()));
-    case v1::StreamCallsRequest::kMultiGemm:
+    case v1::TaggedCall::kMultiGemm:
       plan.call.rpc = Rpc::kMultiGemm;
       return PlanMultiGemm(plan, request.multi_gemm(), answer.Use(envelope.mutable_multi_gemm()));
-    case v1::StreamCallsRequest::kRunOp:
+    case v1::TaggedCall::kRunOp:
       plan.call.rpc = Rpc::kRunOp;
       return PlanRunOp(plan, api.plugins, request.run_op(), answer.Use(envelope.mutable_run_op()));
     default:
@@ -88,12 +89,12 @@ Reply Encode(const Call& call, Answer& answer, const JobStats& stats) {
 }
 
 // Validates, admits, and only then allocates and copies.
-absl::Status Stage(const Api& api, Call& call, const v1::StreamCallsRequest& request,
-                   const Rope& bytes, bool streamed) {
+absl::Status Stage(const Api& api, Call& call, const v1::TaggedCall& request, const Rope& bytes,
+                   bool streamed) {
   const auto answer = std::make_shared<Answer>();
   if (streamed) {
     answer->envelope.set_tag(request.tag());
-    answer->message = &answer->envelope;
+    answer->message = &answer->streamed;
   }
   Plan plan(api.engine, call);
   QMM_RETURN_IF_ERROR(PlanCall(api, plan, request, *answer));
@@ -114,8 +115,9 @@ absl::Status Stage(const Api& api, Call& call, const v1::StreamCallsRequest& req
 
 Reply EncodeError(uint64_t tag, const absl::Status& status) {
   v1::StreamCallsResponse response;
-  response.set_tag(tag);
-  v1::CallError& error = *response.mutable_error();
+  v1::TaggedAnswer& answer = *response.add_answers();
+  answer.set_tag(tag);
+  v1::CallError& error = *answer.mutable_error();
   error.set_code(status.raw_code());
   error.set_message(WireMessage(status));
   if (const auto overload = GetOverload(status)) {
@@ -128,29 +130,35 @@ Reply EncodeError(uint64_t tag, const absl::Status& status) {
 
 void ServeCompute(const Api& api, Rpc rpc, const Rope& request, Caller caller, Respond respond) {
   auto call = std::make_shared<Call>(api.telemetry, rpc, std::move(caller), std::move(respond));
-  v1::StreamCallsRequest envelope;
+  v1::TaggedCall envelope;
   absl::Status status = ParseSkeleton(request, RequestFor(rpc, envelope));
   if (status.ok()) status = Stage(api, *call, envelope, request, /*streamed=*/false);
   SubmitOrFail(api, std::move(call), status);
 }
 
-absl::Status ServeStreamed(const Api& api, const Rope& request, Caller caller, Respond respond) {
-  v1::StreamCallsRequest envelope;
-  QMM_RETURN_IF_ERROR(ParseSkeleton(request, envelope));
-  auto call = std::make_shared<Call>(
-      api.telemetry, Rpc::kStreamCalls, std::move(caller),
-      [tag = envelope.tag(), respond = std::move(respond)](const absl::Status& status,
-                                                           Reply reply) {
-        respond(absl::OkStatus(), status.ok() ? std::move(reply) : EncodeError(tag, status));
-      });
-  if (envelope.timeout_micros() > 0) {
-    constexpr uint64_t kLongest = uint64_t{1} << 50;  // 35 years, which the clock can still add
-    const std::chrono::microseconds timeout(std::min(envelope.timeout_micros(), kLongest));
-    call->deadline = std::min(call->deadline, call->arrived + timeout);
+absl::StatusOr<int> ServeStreamed(const Api& api, const Rope& request, const Caller& caller,
+                                  const Respond& respond) {
+  v1::StreamCallsRequest message;
+  QMM_RETURN_IF_ERROR(ParseSkeleton(request, message));
+  if (message.calls().empty() || message.calls_size() > kMaxCallsPerMessage) {
+    return Invalid("calls", "expected 1 to ", kMaxCallsPerMessage, ", got ", message.calls_size());
   }
-  const absl::Status status = Stage(api, *call, envelope, request, /*streamed=*/true);
-  SubmitOrFail(api, std::move(call), status);
-  return absl::OkStatus();
+  const TimePoint arrived = Clock::now();
+  for (const v1::TaggedCall& tagged : message.calls()) {
+    auto call = std::make_shared<Call>(
+        api.telemetry, Rpc::kStreamCalls, caller,
+        [tag = tagged.tag(), respond](const absl::Status& status, Reply reply) {
+          respond(absl::OkStatus(), status.ok() ? std::move(reply) : EncodeError(tag, status));
+        });
+    if (tagged.timeout_micros() > 0) {
+      constexpr uint64_t kLongest = uint64_t{1} << 50;  // 35 years, which the clock can still add
+      const std::chrono::microseconds timeout(std::min(tagged.timeout_micros(), kLongest));
+      call->deadline = std::min(call->deadline, arrived + timeout);
+    }
+    const absl::Status status = Stage(api, *call, tagged, request, /*streamed=*/true);
+    SubmitOrFail(api, std::move(call), status);
+  }
+  return message.calls_size();
 }
 
 }  // namespace qmm::server

@@ -101,16 +101,6 @@ void Scheduler::Submit(JobPtr job) {
   changes_.fetch_add(1, std::memory_order_relaxed);
 }
 
-bool Scheduler::TryPrepareOnWorker(const std::function<void()>& prepare) {
-  if (options_.spin == Duration{}) return false;
-  std::unique_lock lock(mutex_, std::try_to_lock);
-  if (!lock || !spinning_ || errand_ || running_small_ + running_large_ > 0) return false;
-  errand_ = prepare;
-  lock.unlock();
-  changes_.fetch_add(1, std::memory_order_relaxed);
-  return true;
-}
-
 void Scheduler::Inspect(TimePoint now) {
   std::vector<DroppedJob> dropped;
   std::unique_lock lock(mutex_);
@@ -199,12 +189,6 @@ void Scheduler::Wait(std::unique_lock<std::mutex>& lock) {
     lock.unlock();
     while (changes_.load(std::memory_order_relaxed) == seen && Clock::now() < until) Pause();
     LockEagerly(lock);
-    if (errand_) {
-      lock.unlock();
-      errand_();
-      LockEagerly(lock);
-      errand_ = nullptr;
-    }
     spinning_ = false;
   } else if (due == TimePoint::max()) {
     wake_.wait(lock);

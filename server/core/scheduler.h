@@ -45,10 +45,6 @@ class Scheduler {
   // The job will be finished, perhaps before this returns.
   void Submit(JobPtr job);
 
-  // If the device is idle and a worker is spinning, has that worker call `prepare`, which is brief
-  // and submits a job. Its core has that code in cache, which gRPC's many threads seldom do.
-  bool TryPrepareOnWorker(const std::function<void()>& prepare);
-
   // Drops expired jobs and applies the watchdog. Call it several times a second.
   void Inspect(TimePoint now);
 
@@ -88,7 +84,6 @@ class Scheduler {
   bool spinning_ = false;
   bool waking_ = false;  // a worker was notified, and none has looked at the queue since
   TimePoint spin_until_;
-  std::function<void()> errand_;  // for the spinning worker; set until it has been run
   int running_small_ = 0;
   int running_large_ = 0;
   TimePoint busy_since_;

@@ -11,71 +11,18 @@
 #include "absl/strings/str_join.h"
 #include "grpc/grpc.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
-#include "grpcpp/generic/async_generic_service.h"
-#include "grpcpp/generic/generic_stub.h"
-#include "grpcpp/health_check_service_interface.h"
 #include "grpcpp/security/server_credentials.h"
 #include "grpcpp/server_builder.h"
 #include "kernels/plugin/status_macros.h"
-#include "qmm/v1/qmm.grpc.pb.h"
 #include "server/core/errors.h"
+#include "server/edge/calls.h"
 #include "server/edge/handoff.h"
-#include "server/edge/reactors.h"
+#include "server/edge/health.h"
 
 namespace qmm::server {
 namespace {
 
-using grpc::ByteBuffer;
-using Context = grpc::CallbackServerContext;
-using Rpcs = v1::QuantizedMatmul;
-
 constexpr char kLiveness[] = "liveness";
-
-// clang-format off
-using RawService =
-    Rpcs::WithRawCallbackMethod_Quantize<Rpcs::WithRawCallbackMethod_Dequantize<
-    Rpcs::WithRawCallbackMethod_ScaledGemm<Rpcs::WithRawCallbackMethod_MultiGemm<
-    Rpcs::WithRawCallbackMethod_RunOp<Rpcs::WithRawCallbackMethod_StreamCalls<
-    Rpcs::WithRawCallbackMethod_OpenRegion<Rpcs::WithRawCallbackMethod_PutWeights<
-    Rpcs::WithRawCallbackMethod_ListWeights<Rpcs::WithRawCallbackMethod_DeleteWeights<
-    Rpcs::WithRawCallbackMethod_GetServerInfo<Rpcs::Service>>>>>>>>>>>;
-// clang-format on
-
-class Service final : public RawService {
- public:
-  explicit Service(Site& site) : site_(site) {}
-
-#define QMM_UNARY(name)                                                       \
-  grpc::ServerUnaryReactor* name(Context* context, const ByteBuffer* request, \
-                                 ByteBuffer* response) override {             \
-    return StartUnary(site_, Rpc::k##name, context, request, response);       \
-  }
-  // NOLINTBEGIN(bugprone-macro-parentheses)
-  QMM_UNARY(Quantize)
-  QMM_UNARY(Dequantize)
-  QMM_UNARY(ScaledGemm)
-  QMM_UNARY(MultiGemm)
-  QMM_UNARY(RunOp)
-  QMM_UNARY(ListWeights)
-  QMM_UNARY(DeleteWeights)
-  QMM_UNARY(GetServerInfo)
-  // NOLINTEND(bugprone-macro-parentheses)
-#undef QMM_UNARY
-
-  grpc::ServerBidiReactor<ByteBuffer, ByteBuffer>* StreamCalls(Context* context) override {
-    return StartStreamCalls(site_, context);
-  }
-  grpc::ServerWriteReactor<ByteBuffer>* OpenRegion(Context* context,
-                                                   const ByteBuffer* request) override {
-    return StartOpenRegion(site_, context, request);
-  }
-  grpc::ServerReadReactor<ByteBuffer>* PutWeights(Context* context, ByteBuffer* response) override {
-    return StartPutWeights(site_, context, response);
-  }
-
- private:
-  Site& site_;
-};
 
 std::shared_ptr<grpc::ServerCredentials> Credentials(const TlsKeys& tls) {
   if (tls.certificate.empty()) return grpc::InsecureServerCredentials();
@@ -137,99 +84,99 @@ absl::StatusOr<std::unique_ptr<grpc::Server>> Listen(grpc::ServerBuilder& builde
     if (!IsUnix(address))
       address = absl::StrCat(address.substr(0, address.rfind(':') + 1), ports[i]);
   }
-  server->GetHealthCheckService()->SetServingStatus(Rpcs::service_full_name(), true);
-  server->GetHealthCheckService()->SetServingStatus(kLiveness, true);
   return server;
 }
 
-// A thread of gRPC's callback API that has been idle for a second sleeps for 100 ms, and a call
-// that comes meanwhile waits. A health check within the process every half second keeps one awake.
-class Heartbeat {
+// A gRPC server, and the threads that serve it. It answers health checks.
+class Listener {
  public:
-  explicit Heartbeat(grpc::Server& server) : stub_(server.InProcessChannel({})) {}
-
-  void Beat(TimePoint now) {
-    if (now - last_ < std::chrono::milliseconds(500)) return;
-    last_ = now;
-    grpc::ClientContext context;
-    const grpc::Slice empty;
-    const ByteBuffer request(&empty, 1);
-    ByteBuffer response;
-    const auto done = std::make_shared<std::promise<void>>();
-    stub_.UnaryCall(&context, "/grpc.health.v1.Health/Check", {}, &request, &response,
-                    [done](const grpc::Status&) { done->set_value(); });
-    done->get_future().wait();
+  Listener(const TransportLimits& limits, const EventLoop::Options& threads) {
+    TuneTransport(builder_, limits);
+    builder_.RegisterAsyncGenericService(&other_methods_);
+    std::unique_ptr<grpc::ServerCompletionQueue> queue = builder_.AddCompletionQueue();
+    queue_ = queue.get();
+    loop_.emplace(std::move(queue), threads);
   }
 
+  ~Listener() {
+    if (server_) server_->Shutdown(std::chrono::system_clock::now());
+    loop_.reset();
+  }
+
+  void Add(grpc::Service& service) { builder_.RegisterService(&service); }
+
+  absl::Status Start(std::span<std::string> addresses, const TlsKeys& tls, Health& health) {
+    QMM_ASSIGN_OR_RETURN(server_, Listen(builder_, addresses, tls));
+    health.Serve(inlet(), other_methods_);
+    return absl::OkStatus();
+  }
+
+  Inlet inlet() { return {*loop_, *queue_}; }
+  grpc::Server& server() { return *server_; }
+
  private:
-  grpc::GenericStub stub_;
-  TimePoint last_;
+  grpc::ServerBuilder builder_;
+  grpc::AsyncGenericService other_methods_;
+  grpc::ServerCompletionQueue* queue_;
+  std::optional<EventLoop> loop_;
+  std::unique_ptr<grpc::Server> server_;
 };
 
 class GrpcEdge final : public Edge {
  public:
   GrpcEdge(const Api& api, EdgeOptions options)
       : options_(std::move(options)),
-        site_{api, options_.tokens, options_.max_stream_calls, api.engine.limits.queued_bytes / 4},
-        service_(site_) {}
+        site_{api, options_.tokens, options_.max_stream_calls, api.engine.limits.queued_bytes / 4} {
+    SetHealth(/*ready=*/true, /*alive=*/true);
+  }
 
   absl::Status Start() {
-    grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-    grpc::ServerBuilder builder;
-    TuneTransport(builder, options_.transport);
-    builder.RegisterService(&service_);
-    QMM_ASSIGN_OR_RETURN(server_, Listen(builder, options_.listen, options_.tls));
-    heartbeat_.emplace(*server_);
+    main_.emplace(options_.transport,
+                  EventLoop::Options{.threads = options_.threads, .spin = options_.spin});
+    main_->Add(site_.service);
+    QMM_RETURN_IF_ERROR(main_->Start(options_.listen, options_.tls, health_));
+    ServeCalls(main_->inlet(), site_, options_.threads);
     if (options_.health_listen.empty()) return absl::OkStatus();
 
-    grpc::ServerBuilder health;
-    TuneTransport(health, {.max_request_bytes = 4096, .max_buffered_bytes = 64 << 20});
-    health.RegisterCallbackGenericService(&nothing_else_);
-    QMM_ASSIGN_OR_RETURN(health_server_, Listen(health, {&options_.health_listen, 1}, {}));
-    return absl::OkStatus();
+    health_only_.emplace(TransportLimits{.max_request_bytes = 4096, .max_buffered_bytes = 64 << 20},
+                         EventLoop::Options{.nap = std::chrono::milliseconds(10)});
+    return health_only_->Start({&options_.health_listen, 1}, {}, health_);
   }
 
   const std::vector<std::string>& addresses() const override { return options_.listen; }
   const std::string& health_address() const override { return options_.health_listen; }
 
-  void SetUnready(bool alive) override {
-    for (const grpc::Server* server : {server_.get(), health_server_.get()}) {
-      if (server == nullptr) continue;
-      grpc::HealthCheckServiceInterface& health = *server->GetHealthCheckService();
-      health.SetServingStatus("", false);
-      health.SetServingStatus(Rpcs::service_full_name(), false);
-      health.SetServingStatus(kLiveness, alive);
-    }
-  }
+  void SetUnready(bool alive) override { SetHealth(/*ready=*/false, alive); }
 
-  void Tend(TimePoint now) override {
-    site_.live.CancelWaitingSince(now - options_.stall_timeout);
-    heartbeat_->Beat(now);
-  }
+  void Tend(TimePoint now) override { site_.live.CancelWaitingSince(now - options_.stall_timeout); }
 
   bool Shutdown(TimePoint deadline) override {
-    heartbeat_.reset();
+    grpc::Server& server = main_->server();
     // gRPC closes the ports and tells clients to go away, and then waits for every call, including
     // watches on health and reflection, which only end when they are cancelled.
-    const auto closed = std::async(std::launch::async, [this] { server_->Shutdown(); });
+    const auto closed = std::async(std::launch::async, [&server] { server.Shutdown(); });
     const bool drained = site_.live.Drain(deadline);
     constexpr std::chrono::milliseconds kTimeToFlush(250);
     while (closed.wait_for(kTimeToFlush) == std::future_status::timeout) {
-      grpc_server_cancel_all_calls(server_->c_server());
+      grpc_server_cancel_all_calls(server.c_server());
     }
-    if (health_server_) health_server_->Shutdown(std::chrono::system_clock::now());
+    health_only_.reset();
     return drained;
   }
 
  private:
+  void SetHealth(bool ready, bool alive) {
+    health_.Set("", ready);
+    health_.Set(Rpcs::service_full_name(), ready);
+    health_.Set(kLiveness, alive);
+  }
+
   EdgeOptions options_;
   Site site_;
-  Service service_;
-  grpc::CallbackGenericService nothing_else_;
-  std::unique_ptr<grpc::Server> server_;
-  std::unique_ptr<grpc::Server> health_server_;
-  std::optional<Heartbeat> heartbeat_;
+  Health health_;
+  std::optional<Listener> main_;
+  std::optional<Listener> health_only_;
 };
 
 }  // namespace

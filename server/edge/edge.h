@@ -25,6 +25,8 @@ struct EdgeOptions {
   TlsKeys tls;
   Tokens tokens;
   TransportLimits transport;
+  int threads = 2;  // at most
+  Duration spin{};  // how long one of them polls after an event
   int max_stream_calls = 256;
   Duration stall_timeout = std::chrono::minutes(1);
 };

@@ -1,7 +1,5 @@
 #include "server/edge/live_calls.h"
 
-#include <algorithm>
-
 namespace qmm::server {
 
 bool LiveCalls::Add(Member& member) {
@@ -24,12 +22,10 @@ void LiveCalls::Remove(Member& member) {
 
 void LiveCalls::CancelWaitingSince(TimePoint time) {
   const std::lock_guard lock(mutex_);
-  while (true) {  // from the start each time, since Cancel may change the list
-    const auto stalled = std::ranges::find_if(
-        calls_, [time](const Member* member) { return member->waiting_since_.load() <= time; });
-    if (stalled == calls_.end()) return;
-    (*stalled)->StopWaitingForClient();
-    (*stalled)->Cancel();
+  for (Member* member : calls_) {
+    if (member->waiting_since_.load() > time) continue;
+    member->StopWaitingForClient();
+    member->Cancel();
   }
 }
 

@@ -45,9 +45,8 @@ class LiveCalls {
   bool Drain(TimePoint deadline);
 
  private:
-  // Recursive, as gRPC may finish a unary call, which removes it, within Cancel.
-  std::recursive_mutex mutex_;
-  std::condition_variable_any emptied_;
+  std::mutex mutex_;
+  std::condition_variable emptied_;
   std::list<Member*> calls_;
   std::list<Member*> regions_;
   bool draining_ = false;

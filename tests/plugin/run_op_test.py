@@ -111,7 +111,8 @@ class RunOp(unittest.TestCase):
         # On a busy machine, the shorter deadlines pass before the operation starts.
         for timeout in (10**4, 10**5, 10**6, 10**7):
             calls = [{"timeout_micros": timeout, "run_op": probe(endless=1)}]
-            (answer,) = stub(iter(calls), timeout=120)
+            (response,) = stub(iter([{"calls": calls}]), timeout=120)
+            (answer,) = response.answers
             self.assertEqual(answer.error.code, grpc.StatusCode.DEADLINE_EXCEEDED.value[0])
             if answer.error.message.startswith("probe: "):
                 return

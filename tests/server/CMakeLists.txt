@@ -16,9 +16,12 @@ qmm_test(server_core_test
   DEPS qmm_server_core qmm_plugin_loader qmm_reference NEEDS qmm_backend_reference)
 set_tests_properties(server_core_test PROPERTIES LABELS server)
 
+qmm_test(event_loop_test SOURCES event_loop_test.cc DEPS qmm_event_loop)
+set_tests_properties(event_loop_test PROPERTIES LABELS server)
+
 # Builds what `ctest -L server` runs.
 add_custom_target(server_tests)
-add_dependencies(server_tests server_core_test qmm-server qmm_backend_cpu)
+add_dependencies(server_tests event_loop_test server_core_test qmm-server qmm_backend_cpu)
 
 if(NOT QMM_EXTERNAL_PLUGINS)
   return()

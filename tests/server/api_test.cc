@@ -12,6 +12,7 @@
 #include <random>
 
 #include "google/protobuf/text_format.h"
+#include "google/protobuf/wrappers.pb.h"
 #include "proto/wire/skeleton.h"
 #include "server/edge/access.h"
 #include "server/flag_types.h"
@@ -171,8 +172,8 @@ class Fuzz : public testing::Test {
       const std::unique_ptr<Upload> upload = Upload::Start(api_, {}, respond);
       const absl::Status added = upload->Add(rope);
       added.ok() ? upload->Commit() : upload->Abandon(added);
-    } else if (const absl::Status parsed = ServeStreamed(api_, rope, {}, respond); !parsed.ok()) {
-      return {parsed};
+    } else if (const auto calls = ServeStreamed(api_, rope, {}, respond); !calls.ok()) {
+      return {calls.status()};
     }
     return promise->get_future().get();
   }
@@ -265,8 +266,8 @@ TEST_F(Fuzz, EveryRequestGetsOneSoundAnswerAndLeavesNothingBehind) {
           " } products { b { weights: 'w' } } products { b { quantized " + swizzled + " } } }",
       "run_op { name: 'swiglu' inputs " + dense + " arguments { key: 'gate' value: 'w' }" +
           " arguments { key: 'up' value: 'w' } arguments { key: 'down' value: 'w' } }"};
-  std::vector<v1::StreamCallsRequest> seeds;
-  for (const std::string& call : calls) seeds.push_back(FromText<v1::StreamCallsRequest>(call));
+  std::vector<v1::TaggedCall> seeds;
+  for (const std::string& call : calls) seeds.push_back(FromText<v1::TaggedCall>(call));
 
   const int runs = Setting("QMM_FUZZ_RUNS", 20000);
   int succeeded = 0;
@@ -283,12 +284,19 @@ TEST_F(Fuzz, EveryRequestGetsOneSoundAnswerAndLeavesNothingBehind) {
     std::string bytes = request->SerializeAsString();
     if (!intact && !bytes.empty() && random_() % 4 == 0)
       bytes[random_() % bytes.size()] ^= 1 << random_() % 8;
+    if (!upload) {  // as the one call of a stream's message
+      google::protobuf::BytesValue envelope;
+      envelope.set_value(bytes);
+      bytes = envelope.SerializeAsString();
+    }
 
     auto [status, reply] = Serve(upload ? Rpc::kPutWeights : Rpc::kStreamCalls, bytes);
     if (status.ok() && !upload) {
       v1::StreamCallsResponse response;
       ASSERT_TRUE(response.ParseFromString(Flatten(reply)));
-      status = {static_cast<absl::StatusCode>(response.error().code()), response.error().message()};
+      ASSERT_EQ(response.answers_size(), 1);
+      const v1::CallError& error = response.answers(0).error();
+      status = {static_cast<absl::StatusCode>(error.code()), error.message()};
     }
     succeeded += status.ok();
     ASSERT_TRUE(status.ok() || !(intact || status.message().empty() || absl::IsInternal(status) ||

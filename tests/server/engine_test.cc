@@ -81,19 +81,9 @@ TEST_F(EngineTest, LargeJobsLeaveAStreamToSmallOnes) {
   EXPECT_OK(second->status());
 }
 
-TEST_F(EngineTest, ASpinningWorkerPreparesAJobAndThenRunsIt) {
+TEST_F(EngineTest, ASpinningWorkerSeesEachJobAndTheStop) {
   ASSERT_OK(engine_.Start({.spin = 1h}));
-  for (int i = 0; i < 20; ++i) {
-    ASSERT_OK(Submit({})->status());
-    std::promise<std::shared_ptr<TestJob>> submitted;
-    const auto prepare = [&, caller = std::this_thread::get_id()] {
-      EXPECT_NE(std::this_thread::get_id(), caller);
-      std::promise(std::move(submitted)).set_value(Submit({}));
-    };
-    auto job = submitted.get_future();
-    while (!engine_.scheduler->TryPrepareOnWorker(prepare)) std::this_thread::yield();
-    EXPECT_OK(job.get()->status());
-  }
+  for (int i = 0; i < 20; ++i) ASSERT_OK(Submit({})->status());
 }
 
 TEST(CopyCrew, CopiesPastTheCacheAtAnyAlignment) {

@@ -101,17 +101,18 @@ class Stream:
     def __init__(self, stub):
         self.requests = queue.SimpleQueue()
         self.responses = stub(iter(self.requests.get, None), timeout=TIMEOUT)
+        self.answers = (answer for response in self.responses for answer in response.answers)
 
     def send(self, tag, **fields):
-        self.requests.put({"tag": tag} | fields)
+        self.requests.put({"calls": [{"tag": tag} | fields]})
 
     def receive(self):
-        return next(self.responses)
+        return next(self.answers)
 
     def finish(self):
-        """The remaining responses, by tag."""
+        """The remaining answers, by tag."""
         self.requests.put(None)
-        return {response.tag: response for response in self.responses}
+        return {answer.tag: answer for answer in self.answers}
 
 
 class Region:
@@ -158,7 +159,7 @@ class Server(ServerProcess):
     def __init__(self, folder, *flags, **options):
         self.gate = folder / "gate"
         backend = ["--backend=injected", f"--plugin_arg=injected.gate={self.gate}"]
-        super().__init__(PROGRAM, *backend, *flags, **options)
+        super().__init__(PROGRAM, *backend, "--spin=200us", *flags, **options)
         self.client = Client(connect(self.address))
 
     def with_ones(self):

@@ -4,7 +4,7 @@ import numpy as np
 import oracle
 import pytest
 import wire
-from harness import F32, HOLD, PLUGINS, fails, ones, product, sums
+from harness import F32, HOLD, PLUGINS, TIMEOUT, fails, ones, product, sums
 
 rng = np.random.default_rng(1)
 X = rng.standard_normal((130, 80)).astype(F32)
@@ -179,8 +179,42 @@ def test_bytes_that_are_no_request_are_refused(client):
     raw = client.channel.unary_unary("/qmm.v1.QuantizedMatmul/ScaledGemm")
     fails("INVALID_ARGUMENT", "not a valid", raw, b"\x0a\xff\xff\xff\xff\x0f")
     stream = client.channel.stream_stream("/qmm.v1.QuantizedMatmul/StreamCalls")
-    fails("INVALID_ARGUMENT", "not a valid", list, stream(iter([b"", b"\xff"])))
+    fails("INVALID_ARGUMENT", "not a valid", list, stream(iter([b"\x0a\x00", b"\xff"])))
     fails("INVALID_ARGUMENT", "name", client.put, "x" * 257, FP8)
+
+
+@pytest.mark.parametrize("count", [0, 65])
+def test_a_stream_refuses_a_message_with_no_call_or_too_many(client, count):
+    responses = client.stub("StreamCalls")(iter([{"calls": [{}] * count}]), timeout=TIMEOUT)
+    fails("INVALID_ARGUMENT", f"calls: expected 1 to 64, got {count}", list, responses)
+
+
+def test_calls_that_share_a_message_are_answered_each_on_its_own(client):
+    stream = client.stream()
+    calls = [{"tag": tag, "scaled_gemm": product(tag)} for tag in range(64)]
+    calls[7]["scaled_gemm"] = product(7, weights="missing")
+    stream.requests.put({"calls": calls})
+    answers = stream.finish()
+    assert answers.pop(7).error.code == 5
+    assert {tag: sums(answer.scaled_gemm) for tag, answer in answers.items()} == {
+        tag: {16 * tag} for tag in range(64) if tag != 7
+    }
+
+
+def test_answers_share_a_message_only_while_it_is_small(start):
+    server = start().with_ones()
+    server.client.put("tall", ones(4096, 16))
+    held, stream = server.hold(), server.client.stream()
+    calls = [{"tag": tag, "scaled_gemm": product(tag, weights="tall")} for tag in range(64)]
+    for _ in range(3):
+        stream.requests.put({"calls": calls})
+    stream.requests.put(None)
+    server.release()
+    held.result()
+    responses = list(stream.responses)
+    assert sum(len(response.answers) for response in responses) == 192
+    assert len(responses) < 192
+    assert max(response.ByteSize() for response in responses) <= 256 << 10
 
 
 def test_a_stream_answers_each_call_with_its_own_status(client):

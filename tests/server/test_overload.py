@@ -198,7 +198,7 @@ def test_a_call_keeps_the_weights_that_it_found(start):
 
 
 def test_cancellation_races_completion(start):
-    server = start("--worker_spin=0").with_ones()
+    server = start("--spin=0").with_ones()
     stub, requests = server.client.stub("ScaledGemm"), [product(value) for value in range(64)]
     latencies = []
 

@@ -3,7 +3,7 @@
 #include <memory>
 #include <mutex>
 
-#include "client/src/event_loop.h"
+#include "client/src/dispatcher.h"
 #include "client/src/grpc_support.h"
 #include "kernels/plugin/status_macros.h"
 #include "tests/bench/transport/echo.h"
@@ -12,8 +12,6 @@ namespace qmm::bench {
 namespace {
 
 using client::Connection;
-using client::EventLoop;
-using client::Step;
 
 // What the callers share.
 struct Trial {
@@ -70,7 +68,7 @@ class UnaryCaller {
   std::unique_ptr<grpc::GenericClientAsyncResponseReader> reader_;
   grpc::ByteBuffer reply_;
   grpc::Status status_;
-  Step<UnaryCaller, &UnaryCaller::OnFinish> finish_;
+  Completion<UnaryCaller, &UnaryCaller::OnFinish> finish_;
 };
 
 // Several callers on one stream, whose replies come in order.
@@ -126,9 +124,9 @@ class StreamCallers : public std::enable_shared_from_this<StreamCallers> {
   grpc::ClientContext context_;
   std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream_;
   grpc::ByteBuffer reply_;
-  Step<StreamCallers, &StreamCallers::OnStart> start_;
-  Step<StreamCallers, &StreamCallers::OnWrite> write_;
-  Step<StreamCallers, &StreamCallers::OnRead> read_;
+  Completion<StreamCallers, &StreamCallers::OnStart> start_;
+  Completion<StreamCallers, &StreamCallers::OnWrite> write_;
+  Completion<StreamCallers, &StreamCallers::OnRead> read_;
   std::mutex mutex_;  // guards the rest
   std::deque<absl::Time> sent_;
   int unwritten_;
@@ -140,9 +138,9 @@ class StreamCallers : public std::enable_shared_from_this<StreamCallers> {
 absl::StatusOr<loadgen::Histogram> MeasureEcho(const EchoLoad& load) {
   TuneProcess();
   QMM_ASSIGN_OR_RETURN(const auto address, client::Address::Parse(load.address));
-  const int in_flight = load.concurrency * EventLoop::LoadOf(load.request_bytes);
+  const int in_flight = load.concurrency * client::LoadOf(load.request_bytes);
   std::deque<Connection> connections;
-  while (std::ssize(connections) < std::min(load.connections, EventLoop::SharesOf(in_flight))) {
+  while (std::ssize(connections) < std::min(load.connections, client::ConnectionsFor(in_flight))) {
     connections.emplace_back(ClientOptions{}, address);
   }
   const int count = connections.size();
@@ -150,8 +148,7 @@ absl::StatusOr<loadgen::Histogram> MeasureEcho(const EchoLoad& load) {
   Trial trial = {
       {Bytes::Adopt(std::string(load.request_bytes, 'x'))}, start, start + load.duration};
   {
-    EventLoop loop(ClientOptions{});
-    loop.AddLoad(in_flight);
+    EventLoop loop = client::StartEventLoop({});
     for (int i = 0; i < load.concurrency; ++i) {
       if (!load.streamed) {
         UnaryCaller::Start(loop, connections[i % count], trial);
