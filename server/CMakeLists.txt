@@ -6,7 +6,7 @@ find_path(QMM_XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 qmm_library(qmm_server_core
   SOURCES core/batch_queue.cc core/engine.cc core/errors.cc core/launch.cc
           core/regions.cc core/scheduler.cc core/staging_pool.cc core/weights.cc
-  DEPS qmm_backend_interface qmm_copy_crew qmm_reference absl::cord Threads::Threads)
+  DEPS qmm_backend_interface qmm_copy_crew qmm_host qmm_reference absl::cord Threads::Threads)
 target_include_directories(qmm_server_core SYSTEM PRIVATE ${QMM_XXHASH_INCLUDE_DIR})
 
 qmm_library(qmm_server_telemetry
@@ -19,7 +19,7 @@ qmm_library(qmm_server_api
           api/serve_compute.cc api/serve_control.cc api/tensors.cc api/upload.cc
   DEPS qmm_server_core qmm_server_telemetry qmm_plugin_loader qmm_wire)
 
-qmm_library(qmm_server_tuning SOURCES edge/tuning.cc DEPS absl::synchronization gRPC::grpc++)
+qmm_library(qmm_server_tuning SOURCES edge/tuning.cc DEPS qmm_host absl::synchronization gRPC::grpc++)
 
 qmm_library(qmm_server_access SOURCES edge/access.cc DEPS qmm_server_core)
 

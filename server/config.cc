@@ -62,7 +62,7 @@ ABSL_FLAG(int, max_batch_rows, 0, "Rows in a batch; 0 is 256 on a CPU and 1024 o
 ABSL_FLAG(ByteSize, max_batch_bytes, {32 * kMiB}, "Inputs and outputs in a batch.");
 ABSL_FLAG(int, network_threads, 0, "The most that serve gRPC; 0 is half of the CPUs, from 2 to 4.");
 ABSL_FLAG(std::optional<absl::Duration>, spin, std::nullopt,
-          "How long a network thread and a worker poll before they sleep. By default 1ms on a GPU "
+          "How long a network thread and a worker poll before they sleep. By default 3ms on a GPU "
           "with four CPUs or more, and otherwise 0.");
 
 ABSL_FLAG(ByteSize, max_request_bytes, {256 * kMiB}, "The size of one request message.");

@@ -11,7 +11,6 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "grpc/grpc.h"
-#include "kernels/host/host.h"
 #include "kernels/plugin/build_info.h"
 #include "kernels/plugin/status_macros.h"
 #include "server/core/errors.h"
@@ -30,11 +29,9 @@ absl::Status ApplyDefaults(Backend& backend, Config& config) {
     scheduling.policy.streams = std::max(backend.info().streams, 1);
   if (scheduling.policy.max_rows == 0) scheduling.policy.max_rows = cpu ? 256 : 1024;
   if (scheduling.watchdog == Duration{}) scheduling.watchdog = std::chrono::minutes(cpu ? 30 : 1);
-  const int cpus = UsableCpus();
-  if (config.edge.threads == 0) config.edge.threads = std::clamp(cpus / 2, 2, 4);
-  // Polling takes two cores, which a CPU's kernels or a small container would miss.
-  const std::chrono::milliseconds spin(cpu || cpus < 4 ? 0 : 1);
-  scheduling.spin = config.edge.spin = config.spin.value_or(spin);
+  const NetworkThreads threads = DefaultNetworkThreads(cpu);
+  if (config.edge.threads == 0) config.edge.threads = threads.most;
+  scheduling.spin = config.edge.spin = config.spin.value_or(threads.spin);
   if (config.limits.resident_bytes == 0) {
     QMM_ASSIGN_OR_RETURN(const int64_t free_bytes, backend.FreeBytes());
     config.limits.resident_bytes = free_bytes / 5 * 4;

@@ -9,15 +9,16 @@
 #include <utility>
 
 #include "absl/time/time.h"
+#include "kernels/host/host.h"
 
 namespace qmm::client {
 
 // True on the threads that run callbacks, where waiting for a call could wait for ever.
 inline thread_local bool on_client_thread = false;
 
-// How many cores the client may take for granted: a quarter of the machine's.
+// How many cores the client may take for granted: a quarter of those that it may use.
 inline int SpareCores() {
-  static const int kCores = static_cast<int>(std::thread::hardware_concurrency() / 4);
+  static const int kCores = UsableCpus() / 4;
   return kCores;
 }
 

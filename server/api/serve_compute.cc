@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "kernels/plugin/status_macros.h"
+#include "proto/wire/arena_message.h"
 #include "proto/wire/stream_limits.h"
 #include "server/api/api.h"
 #include "server/api/compute.h"
@@ -32,8 +33,8 @@ Message& RequestFor(Rpc rpc, v1::TaggedCall& envelope) {
 
 // What is kept for the reply while the call runs.
 struct Answer {
-  v1::StreamCallsResponse streamed;
-  v1::TaggedAnswer& envelope = *streamed.add_answers();
+  ArenaMessage<v1::StreamCallsResponse, 768> streamed;
+  v1::TaggedAnswer& envelope = *streamed->add_answers();
   const Message* message = nullptr;  // `streamed`, or for a unary call the response within it
   v1::CallStats* stats = nullptr;
   std::vector<Layout::Payload> payloads;
@@ -94,7 +95,7 @@ absl::Status Stage(const Api& api, Call& call, const v1::TaggedCall& request, co
   const auto answer = std::make_shared<Answer>();
   if (streamed) {
     answer->envelope.set_tag(request.tag());
-    answer->message = &answer->streamed;
+    answer->message = &*answer->streamed;
   }
   Plan plan(api.engine, call);
   QMM_RETURN_IF_ERROR(PlanCall(api, plan, request, *answer));
@@ -130,15 +131,16 @@ Reply EncodeError(uint64_t tag, const absl::Status& status) {
 
 void ServeCompute(const Api& api, Rpc rpc, const Rope& request, Caller caller, Respond respond) {
   auto call = std::make_shared<Call>(api.telemetry, rpc, std::move(caller), std::move(respond));
-  v1::TaggedCall envelope;
-  absl::Status status = ParseSkeleton(request, RequestFor(rpc, envelope));
-  if (status.ok()) status = Stage(api, *call, envelope, request, /*streamed=*/false);
+  const ArenaMessage<v1::TaggedCall> envelope;
+  absl::Status status = ParseSkeleton(request, RequestFor(rpc, *envelope));
+  if (status.ok()) status = Stage(api, *call, *envelope, request, /*streamed=*/false);
   SubmitOrFail(api, std::move(call), status);
 }
 
 absl::StatusOr<int> ServeStreamed(const Api& api, const Rope& request, const Caller& caller,
                                   const Respond& respond) {
-  v1::StreamCallsRequest message;
+  const ArenaMessage<v1::StreamCallsRequest, 8192> arena;
+  v1::StreamCallsRequest& message = *arena;
   QMM_RETURN_IF_ERROR(ParseSkeleton(request, message));
   if (message.calls().empty() || message.calls_size() > kMaxCallsPerMessage) {
     return Invalid("calls", "expected 1 to ", kMaxCallsPerMessage, ", got ", message.calls_size());

@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <cstdint>
 #include <memory>
-#include <thread>
 
 #include "absl/status/status.h"
+#include "kernels/host/host.h"
 #include "kernels/plugin/backend.h"
 #include "proto/wire/copy_crew.h"
 #include "server/core/quota.h"
@@ -45,7 +45,7 @@ struct Engine {
   Quota uploads;
   WeightStore weights;
   RegionTable regions;
-  CopyCrew copiers{std::min<int>(std::thread::hardware_concurrency() / 4, 3)};
+  CopyCrew copiers{std::min(UsableCpus() / 4, 3)};
   BatchPolicy policy;
   std::unique_ptr<Scheduler> scheduler;
 };

@@ -2,13 +2,24 @@
 
 #include <malloc.h>
 
+#include <algorithm>
+
 #include <climits>
 
 #include "absl/synchronization/mutex.h"
 #include "grpcpp/resource_quota.h"
 #include "grpcpp/server_builder.h"
+#include "kernels/host/host.h"
 
 namespace qmm::server {
+
+NetworkThreads DefaultNetworkThreads(bool kernels_on_cpu) {
+  const int cpus = UsableCpus();
+  // Past four, threads lose more to gRPC's locks than they gain. Polling takes a core, and another
+  // for a worker, which a CPU's kernels or a small container would miss.
+  return {std::clamp(cpus / 2, 2, 4),
+          std::chrono::milliseconds(kernels_on_cpu || cpus < 4 ? 0 : 3)};
+}
 
 void KeepMallocPages() {
 #ifdef __GLIBC__

@@ -18,6 +18,14 @@ struct TransportLimits {
   std::chrono::milliseconds max_connection_age{};  // none if zero
 };
 
+struct NetworkThreads {
+  int most;
+  std::chrono::steady_clock::duration spin;
+};
+
+// For the CPUs that this process may use.
+NetworkThreads DefaultNetworkThreads(bool kernels_on_cpu);
+
 // Stops malloc from returning the pages of gRPC's large buffers to the system after every call,
 // only to fault them in again for the next. Call it first in main.
 void KeepMallocPages();

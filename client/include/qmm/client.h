@@ -59,8 +59,8 @@ struct ClientOptions {
   // Limits; a light load keeps to one connection and one thread.
   int connections = 4;  // to each server for small calls, and as many again for large ones
   int threads = 0;      // that receive answers and run callbacks; 0 chooses by the machine
-  // How long a thread polls for an answer before it sleeps, on a machine of four cores or more.
-  absl::Duration spin = absl::Microseconds(500);
+  // How long a thread polls for an answer before it sleeps, given four cores or more.
+  absl::Duration spin = absl::Milliseconds(3);
   std::string load_balancing_policy = "round_robin";  // one of gRPC's
   std::optional<int> device_ordinal;  // the server's GPU, if this process numbers it differently
 };

@@ -1,5 +1,5 @@
 # Not part of the product's build: `cmake --build build --target qmm-transport-bench`.
-add_executable(qmm-echo EXCLUDE_FROM_ALL echo_client.cc echo_main.cc echo_server.cc)
+add_executable(qmm-echo EXCLUDE_FROM_ALL echo_client.cc echo_main.cc echo_polled.cc echo_server.cc)
 target_link_libraries(qmm-echo PRIVATE
   qmm_client qmm_event_loop qmm_server_tuning gRPC::grpc++ absl::flags absl::flags_parse)
 

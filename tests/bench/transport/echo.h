@@ -3,20 +3,34 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <memory>
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "client/loadgen/histogram.h"
 
+namespace grpc {
+class Server;
+class ServerBuilder;
+}  // namespace grpc
+
 namespace qmm::bench {
 
 inline constexpr char kUnaryEcho[] = "/qmm.Echo/Unary";
 inline constexpr char kStreamedEcho[] = "/qmm.Echo/Streamed";
 
-// Answers every message with `reply_bytes`. Prints its address, and serves until standard input
-// closes.
+// Both answer every message with `reply_bytes`. The first runs on gRPC's own threads, as a service
+// usually does, and the second on qmm's event loop.
 absl::Status ServeEcho(int64_t reply_bytes);
+absl::Status ServePolledEcho(int64_t reply_bytes);
+
+// Starts `server` on loopback, calls `started`, prints the address, and serves until standard input
+// closes.
+absl::Status ServeUntilInputEnds(grpc::ServerBuilder& builder,
+                                 std::unique_ptr<grpc::Server>& server,
+                                 const std::function<void()>& started);
 
 struct EchoLoad {
   std::string address;

@@ -7,6 +7,7 @@
 #include "tests/bench/transport/echo.h"
 
 ABSL_FLAG(std::string, server, "", "The echo to measure; without it, serve one");
+ABSL_FLAG(bool, polled, false, "Serve on qmm's event loop, not on gRPC's own threads");
 ABSL_FLAG(uint32_t, bytes, 8192, "The size of each message that this side sends");
 ABSL_FLAG(uint16_t, concurrency, 1, "Callers in the closed loop");
 ABSL_FLAG(uint16_t, connections, 4, "Connections that they share");
@@ -18,7 +19,10 @@ namespace {
 
 absl::Status Run() {
   using absl::GetFlag;
-  if (GetFlag(FLAGS_server).empty()) return qmm::bench::ServeEcho(GetFlag(FLAGS_bytes));
+  if (GetFlag(FLAGS_server).empty()) {
+    const auto serve = GetFlag(FLAGS_polled) ? qmm::bench::ServePolledEcho : qmm::bench::ServeEcho;
+    return serve(GetFlag(FLAGS_bytes));
+  }
   const qmm::bench::EchoLoad load = {GetFlag(FLAGS_server),      GetFlag(FLAGS_bytes),
                                      GetFlag(FLAGS_concurrency), GetFlag(FLAGS_connections),
                                      GetFlag(FLAGS_streamed),    GetFlag(FLAGS_warmup),

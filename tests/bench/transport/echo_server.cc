@@ -82,15 +82,23 @@ class EchoService final : public grpc::CallbackGenericService {
 }  // namespace
 
 absl::Status ServeEcho(int64_t reply_bytes) {
-  server::KeepMallocPages();
   EchoService service(reply_bytes);
   grpc::ServerBuilder builder;
+  builder.RegisterCallbackGenericService(&service);
+  std::unique_ptr<grpc::Server> server;
+  return ServeUntilInputEnds(builder, server, [] {});
+}
+
+absl::Status ServeUntilInputEnds(grpc::ServerBuilder& builder,
+                                 std::unique_ptr<grpc::Server>& server,
+                                 const std::function<void()>& started) {
+  server::KeepMallocPages();
   server::TuneTransport(builder, {});
   int port = 0;
   builder.AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port);
-  builder.RegisterCallbackGenericService(&service);
-  const auto server = builder.BuildAndStart();
+  server = builder.BuildAndStart();
   if (server == nullptr) return absl::UnavailableError("cannot listen on loopback");
+  started();
   std::printf("127.0.0.1:%d\n", port);
   std::fflush(stdout);
   while (std::getchar() != EOF) continue;

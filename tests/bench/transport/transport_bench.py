@@ -2,7 +2,8 @@
 """Times qmm's round trip on each transport, beside a no-work echo of the same bytes.
 
 Runs the programs that lie beside it. The weights are FP8 6144x4096, with BF16 in and out. A row
-alternates between its floor and qmm for a few rounds, and reports each side's median round.
+alternates between its floor and qmm for a few rounds, and reports each side's median round. The
+floor's echo runs on gRPC's own threads; "polled" is the same echo on qmm's event loop.
 """
 
 import argparse
@@ -52,16 +53,23 @@ class Reading:
 @dataclasses.dataclass
 class Row:
     floor: float
-    target: float
+    target: float | None
     measured: float
     unit: str  # "us" must stay under the target, and "/s" reach it
     note: str = ""
     also: bool = True  # any second condition
 
     @property
-    def met(self) -> bool:
+    def verdict(self) -> str:
+        if self.target is None:
+            return "measured"
         within = self.measured <= self.target if self.unit == "us" else self.measured >= self.target
-        return within and self.also
+        return "met" if within and self.also else "missed"
+
+    @property
+    def figures(self) -> str:
+        values = (self.floor, self.target, self.measured)
+        return "".join(" " * 12 if v is None else f"{v:9.0f} {self.unit}" for v in values)
 
 
 class Bench:
@@ -79,10 +87,11 @@ class Bench:
             raise RowError(" | ".join((done.stdout + done.stderr).strip().splitlines()[-2:]))
         return done.stdout
 
-    def run_for_json(self, program: str, *flags: str) -> Any:
+    def run_for_json(self, program: str, *flags: str) -> tuple[Any, str]:
+        """The program's report, and what it printed."""
         path = self.scratch / "result.json"
-        self.run(program, *flags, f"--json={path}")
-        return json.loads(path.read_text())
+        output = self.run(program, *flags, f"--json={path}")
+        return json.loads(path.read_text()), output
 
     def server(self, batching: bool) -> str:
         """Starts a server on first use, and returns its address."""
@@ -111,7 +120,7 @@ class Bench:
         return self.servers[batching]
 
     def qmm(self, shape: str, callers: int, transport: str, batching: bool = True) -> Reading:
-        report = self.run_for_json(
+        report, _ = self.run_for_json(
             "qmm-loadgen",
             f"--server={self.server(batching)}",
             f"--shape={shape}",
@@ -123,8 +132,12 @@ class Bench:
         )
         return Reading.parse(report["points"][0])
 
-    def echo(self, request: int, reply: int, callers: int, streamed: bool) -> Reading:
-        command = [self.args.programs / "qmm-echo", f"--bytes={reply}"]
+    def echo(self, request: int, reply: int, callers: int, streamed: bool, polled: bool) -> Reading:
+        command = [
+            self.args.programs / "qmm-echo",
+            f"--bytes={reply}",
+            f"--polled={polled}".lower(),
+        ]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
             assert server.stdout is not None
             address = server.stdout.readline().decode().strip()
@@ -139,31 +152,37 @@ class Bench:
         return [Reading.median(list(side)) for side in zip(*rounds, strict=True)]
 
     def beside_echo(self, m: int, callers: int, transport: str) -> list[Reading]:
-        """The floor and qmm. Shared and device memory stand beside a small streamed echo."""
+        """qmm and both echoes. Shared and device memory stand beside small streamed ones."""
         inline = transport in ("unary", "stream")
         request, reply = (2 * m * K, 2 * m * N) if inline else (SMALL_MESSAGE, SMALL_MESSAGE)
-        ours, floor = self.compare(
+        echo = functools.partial(self.echo, request, reply, callers, transport != "unary")
+        return self.compare(
             lambda: self.qmm(f"{m}x{N}x{K}", callers, transport),
-            lambda: self.echo(request, reply, callers, streamed=transport != "unary"),
+            lambda: echo(polled=False),
+            lambda: echo(polled=True),
         )
-        return [floor, ours]
 
     @functools.cached_property
     def kernel_micros(self) -> float:
         """Quantizing 4096 rows of BF16 and multiplying them, through the plugin ABI."""
         flags = [f"--backend={self.args.backend}", "--peers=false", "--format=fp8_row"]
-        report = self.run_for_json("qmm-bench", *flags, f"--shape=4096x{K},4096x{N}x{K}")
+        report, output = self.run_for_json("qmm-bench", *flags, f"--shape=4096x{K},4096x{N}x{K}")
+        for line in output.splitlines():
+            if line.startswith("# without"):  # the host's clock would count launches as kernel time
+                raise RowError(f"the kernels cannot be timed on the GPU {line.removeprefix('# ')}")
         return float(sum(row["shapes"][0]["own"]["cost"] for row in report["rows"]))
 
     def latency(self, m: int, transport: str, allowance: float) -> Row:
-        floor, ours = self.beside_echo(m, 1, transport)
+        ours, floor, polled = self.beside_echo(m, 1, transport)
         kernels = self.kernel_micros if transport == "device" else 0
-        note = f"execute {ours.execute:.0f} us" + (f", kernels {kernels:.0f} us" if kernels else "")
+        note = f"polled {polled.p50 + kernels:.0f} us, execute {ours.execute:.0f} us"
+        note += f", kernels {kernels:.0f} us" if kernels else ""
         return Row(floor.p50 + kernels, floor.p50 + kernels + allowance, ours.p50, "us", note)
 
     def call_rate(self, transport: str) -> Row:
-        floor, ours = self.beside_echo(1, 64, transport)
-        note = f"{ours.throughput / floor.throughput:.2f}x, mean batch {ours.batch:.1f}"
+        ours, floor, polled = self.beside_echo(1, 64, transport)
+        note = f"{ours.throughput / floor.throughput:.2f}x, polled {polled.throughput:.0f} /s"
+        note += f", mean batch {ours.batch:.1f}"
         return Row(floor.throughput, 0.75 * floor.throughput, ours.throughput, "/s", note)
 
     def device_throughput(self) -> Row:
@@ -176,7 +195,10 @@ class Bench:
             lambda: self.qmm("1x4096x4096", 32, "auto", batching=False),
             lambda: self.qmm("1x4096x4096", 32, "auto"),
         )
-        note = f"{on.throughput / off.throughput:.2f}x, mean batch {on.batch:.1f} (needs > 2)"
+        note = f"{on.throughput / off.throughput:.2f}x, mean batch {on.batch:.1f}"
+        if self.args.backend != "cpu":  # a GPU keeps up with the socket, so it has no target
+            return Row(off.throughput, None, on.throughput, "/s", note)
+        note += " (needs > 2)"
         return Row(off.throughput, 1.5 * off.throughput, on.throughput, "/s", note, on.batch > 2)
 
     def cases(self) -> Iterator[tuple[str, Callable[[], Row]]]:
@@ -225,11 +247,8 @@ def main() -> int:
                 results.append({"case": case, "verdict": "failed", "note": str(error)})
                 figures = ""
             else:
-                verdict = "met" if row.met else "missed"
-                results.append({"case": case, "verdict": verdict, **dataclasses.asdict(row)})
-                figures = "".join(
-                    f"{value:9.0f} {row.unit}" for value in (row.floor, row.target, row.measured)
-                )
+                results.append({"case": case, "verdict": row.verdict, **dataclasses.asdict(row)})
+                figures = row.figures
             result = results[-1]
             print(f"{case:36}{figures:36}  {result['verdict']:8} {result['note']}", flush=True)
             if args.json:
