@@ -204,13 +204,13 @@ def test_calls_that_share_a_message_are_answered_each_on_its_own(client):
 def test_answers_share_a_message_only_while_it_is_small(start):
     server = start().with_ones()
     server.client.put("tall", ones(4096, 16))
-    held, stream = server.hold(), server.client.stream()
+    # With a small window, and unread, so that answers wait behind a write.
+    stream = Client(connect(server.address, options=[("grpc.http2.bdp_probe", 0)])).stream()
     calls = [{"tag": tag, "scaled_gemm": product(tag, weights="tall")} for tag in range(64)]
     for _ in range(3):
         stream.requests.put({"calls": calls})
     stream.requests.put(None)
-    server.release()
-    held.result()
+    server.wait_for('qmm_requests_total{code="OK",rpc="ScaledGemm"}', 192)
     responses = list(stream.responses)
     assert sum(len(response.answers) for response in responses) == 192
     assert len(responses) < 192
