@@ -4,7 +4,7 @@ import numpy as np
 import oracle
 import pytest
 import wire
-from harness import F32, HOLD, PLUGINS, TIMEOUT, fails, ones, product, sums
+from harness import F32, HOLD, PLUGINS, TIMEOUT, Client, connect, fails, ones, product, sums
 
 rng = np.random.default_rng(1)
 X = rng.standard_normal((130, 80)).astype(F32)
