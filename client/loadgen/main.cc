@@ -105,6 +105,7 @@ absl::Status Run(Client& client, const Settings& settings, Results& results) {
     return point.requests() != 0 && point.error_count() == 0 && !point.fell_behind() &&
            point.latency.Percentile(99) <= *results.max_p99_micros;
   });
+  results.search_interrupted = interrupted;
   return absl::OkStatus();
 }
 

@@ -159,7 +159,15 @@ std::string Plots(const Results& results) {
   return html + "</div>\n";
 }
 
-std::string Tiles(const Results& results, const Point& busiest) {
+// The point that a search found, or else the busiest.
+const Point& Headline(const Results& results) {
+  for (const Point& point : results.points) {
+    if (point.load.rate == results.best_rate) return point;
+  }
+  return *std::ranges::max_element(results.points, {}, &Point::throughput);
+}
+
+std::string Tiles(const Results& results, const Point& headline) {
   int64_t verified = 0;
   int64_t wrong = 0;
   int64_t errors = 0;
@@ -169,9 +177,9 @@ std::string Tiles(const Results& results, const Point& busiest) {
     errors += point.error_count();
   }
   const std::pair<std::string, std::string> tiles[] = {
-      {NumberText(busiest.throughput()), "requests/s, " + LoadText(busiest.load)},
-      {TimeText(busiest.latency.Percentile(50)), "p50 at that load"},
-      {TimeText(busiest.latency.Percentile(99)), "p99 at that load"},
+      {NumberText(headline.throughput()), "requests/s, " + LoadText(headline.load)},
+      {TimeText(headline.latency.Percentile(50)), "p50 at that load"},
+      {TimeText(headline.latency.Percentile(99)), "p99 at that load"},
       {absl::StrCat(verified), "answers verified"},
       {absl::StrCat(wrong), "wrong answers"},
       {absl::StrCat(errors), "errors"}};
@@ -213,15 +221,15 @@ std::string HtmlReport(const Results& results) {
   if (results.max_p99_micros) absl::StrAppend(&html, "<p><b>", SearchText(results), "</b></p>\n");
   if (results.points.empty()) return html + "</html>\n";
 
-  const Point& busiest = *std::ranges::max_element(results.points, {}, &Point::throughput);
+  const Point& headline = Headline(results);
   std::vector<Row> rows(results.points.size());
   std::ranges::transform(results.points, rows.begin(), SummaryRow);
-  absl::StrAppend(&html, Tiles(results, busiest), "<h2>Results</h2>",
+  absl::StrAppend(&html, Tiles(results, headline), "<h2>Results</h2>",
                   Table(SummaryHeading(), rows));
   for (const Point& point : results.points) {
     for (const std::string& remark : Remarks(point)) alert(LoadText(point.load) + ": " + remark);
   }
-  return absl::StrCat(html, Plots(results), Operations(results, busiest), "</html>\n");
+  return absl::StrCat(html, Plots(results), Operations(results, headline), "</html>\n");
 }
 
 }  // namespace qmm::loadgen

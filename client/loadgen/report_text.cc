@@ -72,7 +72,8 @@ std::string SearchText(const Results& results) {
   const std::string limit = TimeText(*results.max_p99_micros);
   if (!results.best_rate) return absl::StrCat("No rate that was tried keeps p99 within ", limit);
   return absl::StrCat("The highest rate with p99 within ", limit, " is ",
-                      NumberText(*results.best_rate), " requests/s");
+                      results.search_interrupted ? "at least " : "", NumberText(*results.best_rate),
+                      " requests/s");
 }
 
 std::string IntroductionText(const Results& results) {

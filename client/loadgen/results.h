@@ -78,7 +78,8 @@ struct Results {
   std::vector<Point> points;
   std::optional<double> max_p99_micros;  // of a search
   std::optional<double> best_rate;       // that it found
-  std::string failure;                   // why the exit status is not zero
+  bool search_interrupted = false;
+  std::string failure;  // why the exit status is not zero
 };
 
 }  // namespace qmm::loadgen

@@ -10,7 +10,7 @@ namespace qmm::loadgen {
 // nothing to end the search early. The result is the highest rate that held, if any did.
 inline std::optional<double> SearchRate(double guess,
                                         const std::function<std::optional<bool>(double)>& holds) {
-  constexpr int kMaxTrials = 14;
+  constexpr int kMaxTrials = 64;  // enough to double the least --rate past any server's
   constexpr int kMaxHalvings = 7;
   std::optional<double> held;
   std::optional<double> failed;

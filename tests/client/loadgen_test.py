@@ -141,6 +141,18 @@ class LoadgenTest(unittest.TestCase):
         self.assertLess(report["search"]["rate"], 60)
         self.assertIn(report["search"]["rate"], [point["rate"] for point in report["points"]])
 
+    def test_an_interrupted_search_gives_a_lower_bound_and_its_page_leads_with_it(self):
+        page = self.folder / "report.html"
+        with serve() as server:
+            flags = ["--max_p99=1m", "--rate=0.001", "--duration=2s", f"--html={page}"]
+            process = self.start(server.address, *flags)
+            # Each rate this low sends one call, so the first rate has held by the second call.
+            self.await_metric(server, "qmm_batch_rows_count", lambda batches: batches > 2)
+            process.send_signal(signal.SIGINT)
+            rate = self.finish(process)["search"]["rate"]
+        self.assertIn(f"is at least {rate:g} requests/s", self.output)
+        self.assertIn(f"requests/s, {rate:g}/s offered", page.read_text())
+
     def test_a_killed_client_frees_its_regions(self):
         with serve_mock() as server:
             process = self.start(server.address, "--transport=shm,device", "--duration=10m")

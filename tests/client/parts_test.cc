@@ -84,7 +84,7 @@ TEST(HistogramTest, PercentilesAreWithinHalfAPercent) {
 }
 
 TEST(SearchTest, FindsTheLimitFromEitherSide) {
-  for (const double guess : {20.0, 1000.0, 30'000.0}) {
+  for (const double guess : {1e-6, 0.1, 1.0, 20.0, 1000.0, 30'000.0}) {
     const auto rate = loadgen::SearchRate(guess, [](double tried) { return tried <= 1234; });
     EXPECT_LE(rate.value(), 1234);
     EXPECT_GE(rate.value(), 1234 / 1.05);
