@@ -9,7 +9,6 @@
 #include "absl/flags/parse.h"
 #include "absl/flags/usage.h"
 #include "absl/flags/usage_config.h"
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "client/loadgen/driver.h"
@@ -127,9 +126,12 @@ int Main(int argc, char** argv) {
       "--html=out.html\n"
       "  qmm-loadgen --shape=1x6144x4096 --arrival=poisson --max_p99=2ms");
   absl::FlagsUsageConfig usage;
-  usage.contains_help_flags = [](auto file) { return absl::StrContains(file, "client/"); };
+  usage.contains_help_flags = [](auto file) { return IsOwnFlag(std::string(file)); };
   usage.version_string = [] { return "qmm-loadgen " QMM_VERSION "\n"; };
   absl::SetFlagsUsageConfig(usage);
+  if (const absl::Status syntax = CheckFlagSyntax({argv + 1, argv + argc}); !syntax.ok()) {
+    return Complain(std::string(syntax.message()), kBadUsage);
+  }
   const std::vector<char*> arguments = absl::ParseCommandLine(argc, argv);
   if (arguments.size() > 1) {
     return Complain(absl::StrCat("unexpected argument \"", arguments[1], "\"; see --help"),

@@ -7,8 +7,10 @@
 #include <utility>
 
 #include "absl/flags/flag.h"
+#include "absl/flags/reflection.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
@@ -269,6 +271,35 @@ void ReadLoads(Reader& read, Settings& settings) {
 
 }  // namespace
 
+bool IsOwnFlag(const std::string& file) { return absl::StrContains(file, "client/"); }
+
+absl::Status CheckFlagSyntax(const List& words) {
+  for (auto word = words.begin(); word != words.end() && *word != "--"; ++word) {
+    if (!word->starts_with('-') || *word == "-") continue;
+    const List parts =
+        absl::StrSplit(word->substr(word->starts_with("--") ? 2 : 1), absl::MaxSplits('=', 1));
+    const std::string& name = parts[0];
+    if (name.starts_with("help") || name == "version" || name == "notls") continue;
+    const auto refuse = [&name](const std::string& why) {
+      return absl::InvalidArgumentError(absl::StrCat("--", absl::CHexEscape(name), ": ", why));
+    };
+    absl::CommandLineFlag* flag = absl::FindCommandLineFlag(name);
+    if (flag == nullptr) return refuse("there is no such flag; see --help");
+    if (parts.size() == 1 && flag->IsOfType<bool>()) continue;
+    if (parts.size() == 1 && ++word == words.end()) return refuse("expected a value");
+    const std::string& value = parts.size() == 1 ? *word : parts[1];
+    std::string ignored;
+    // Setting a library's flag, such as --flagfile, does more than store it.
+    if (!IsOwnFlag(flag->Filename()) || flag->ParseFrom(value, &ignored)) continue;
+    return refuse(absl::StrCat("expected ",
+                               flag->IsOfType<absl::Duration>() ? "a time with a unit, as in 10s"
+                               : flag->IsOfType<bool>()         ? "true or false"
+                                                                : "a number in range",
+                               ", got \"", absl::CHexEscape(value), "\""));
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Settings> SettingsFromFlags() {
   using absl::GetFlag;
   Reader read;
@@ -299,6 +330,11 @@ absl::StatusOr<Settings> SettingsFromFlags() {
   for (const absl::StatusCode code :
        read.Each("tolerate", GetFlag(FLAGS_tolerate), ParseCode, "a gRPC status code's name")) {
     settings.tolerated.insert(code);
+  }
+  const List reports = {settings.json_path, settings.csv_path, settings.html_path};
+  for (const std::string& path : reports) {
+    read.Require(path.empty() || std::ranges::count(reports, path) == 1,
+                 "--json, --csv and --html each need a file of their own");
   }
   const int progress = read.One("progress", GetFlag(FLAGS_progress), OneOf({"off", "on", "auto"}),
                                 "on, off or auto");

@@ -86,6 +86,12 @@ struct Settings {
   std::string html_path;
 };
 
+// Whether a flag defined in `file` is this program's, and not a library's.
+bool IsOwnFlag(const std::string& file);
+
+// Finds the mistakes for which absl::ParseCommandLine would exit as a failed run does.
+absl::Status CheckFlagSyntax(const std::vector<std::string>& words);
+
 // Call after absl::ParseCommandLine.
 absl::StatusOr<Settings> SettingsFromFlags();
 

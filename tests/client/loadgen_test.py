@@ -220,11 +220,29 @@ class LoadgenTest(unittest.TestCase):
                 "--tolerate=ok",
                 "--tls_ca=/missing",
                 "--token_file=/dev/null",
+                "--concurency=4",
+                "--duration=10",
+                "--max_p99=5",
+                "--layers=many",
+                "--seed=-1",
+                "--tls=perhaps",
+                "--warmup",
             ]:
                 self.load(server, *flags.split(), status=2)
                 self.assertIn(flags.split("=")[0], self.output)
             self.load(server, f"--html={self.folder}/missing/report.html", status=2)
             self.assertIn("cannot write", self.output)
+            self.load(server, f"--csv={self.report}", status=2)
+            self.assertIn("a file of their own", self.output)
+
+    def test_flags_take_each_of_abseils_forms(self):
+        flags = self.folder / "flags"
+        flags.write_text("--shape=2x8x16\n")
+        with serve() as server:
+            report = self.load(server, "-concurrency", "3", "--notls", f"--flagfile={flags}")
+        [point] = report["points"]
+        self.assertEqual(point["concurrency"], 3)
+        self.assertIn("2x8x16", point["operations"][0]["name"])
 
 
 if __name__ == "__main__":
