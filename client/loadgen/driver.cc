@@ -257,7 +257,8 @@ class Driver {
           stderr, "\r\33[K%s, %s: %s requests/s, p50 %s, p99 %s, %d failed", LoadText(point_.load),
           warm ? absl::StrFormat("%.0f of %.0f s", moment.seconds, Seconds(end_ - measure_from_))
                : "warming up",
-          NumberText(moment.throughput), TimeText(moment.p50), TimeText(moment.p99), faults);
+          NumberText(moment.throughput), PercentileText(recent, 50), PercentileText(recent, 99),
+          faults);
     }
     if (settings_.progress) std::fputs("\r\33[K", stderr);
   }

@@ -9,6 +9,8 @@
 namespace qmm::loadgen {
 
 std::string TimeText(double micros);
+// A dash if there are no times.
+std::string PercentileText(const Histogram& times, double percent);
 std::string NumberText(double value);
 std::string LoadText(Load load);
 

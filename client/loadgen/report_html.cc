@@ -178,8 +178,8 @@ std::string Tiles(const Results& results, const Point& headline) {
   }
   const std::pair<std::string, std::string> tiles[] = {
       {NumberText(headline.throughput()), "requests/s, " + LoadText(headline.load)},
-      {TimeText(headline.latency.Percentile(50)), "p50 at that load"},
-      {TimeText(headline.latency.Percentile(99)), "p99 at that load"},
+      {PercentileText(headline.latency, 50), "p50 at that load"},
+      {PercentileText(headline.latency, 99), "p99 at that load"},
       {absl::StrCat(verified), "answers verified"},
       {absl::StrCat(wrong), "wrong answers"},
       {absl::StrCat(errors), "errors"}};
@@ -196,8 +196,8 @@ std::string Operations(const Results& results, const Point& point) {
   for (size_t i = 0; i < results.operations.size(); ++i) {
     const Histogram& latency = point.latency_by_operation[i];
     rows.push_back({results.operations[i], absl::StrCat(latency.count()),
-                    TimeText(latency.Percentile(50)), TimeText(latency.Percentile(99)),
-                    TimeText(latency.max())});
+                    PercentileText(latency, 50), PercentileText(latency, 99),
+                    PercentileText(latency, 100)});
   }
   return absl::StrCat("<h2>The mix, ", LoadText(point.load), "</h2>",
                       Table({"Request", "Count", "p50", "p99", "Max"}, rows));

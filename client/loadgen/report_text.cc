@@ -18,9 +18,9 @@ std::string Printable(std::string text) {
 std::string Percentiles(const Histogram& times) {
   std::string text;
   for (const double percent : {50.0, 90.0, 99.0, 99.9}) {
-    absl::StrAppendFormat(&text, "p%g %-9s ", percent, TimeText(times.Percentile(percent)));
+    absl::StrAppendFormat(&text, "p%g %-9s ", percent, PercentileText(times, percent));
   }
-  return absl::StrCat(text, "max ", TimeText(times.max()));
+  return absl::StrCat(text, "max ", PercentileText(times, 100));
 }
 
 }  // namespace
@@ -33,6 +33,10 @@ std::string TimeText(double micros) {
   if (micros < 999.5) return NumberText(micros) + " us";
   if (micros < 999.5e3) return NumberText(micros / 1e3) + " ms";
   return NumberText(micros / 1e6) + " s";
+}
+
+std::string PercentileText(const Histogram& times, double percent) {
+  return times.count() == 0 ? "-" : TimeText(times.Percentile(percent));
 }
 
 std::string LoadText(Load load) {
@@ -48,17 +52,19 @@ std::vector<std::string> SummaryHeading() {
 std::vector<std::string> SummaryRow(const Point& point) {
   std::vector<std::string> row = {LoadText(point.load), NumberText(point.throughput())};
   for (const double percent : {50.0, 90.0, 99.0, 99.9, 100.0}) {
-    row.push_back(TimeText(point.latency.Percentile(percent)));
+    row.push_back(PercentileText(point.latency, percent));
   }
-  row.insert(row.end(), {TimeText(point.queue.Percentile(50)),
-                         TimeText(point.execute.Percentile(50)), NumberText(point.mean_batch()),
-                         absl::StrCat(point.error_count()), absl::StrCat(point.wrong.count)});
+  row.insert(row.end(), {PercentileText(point.queue, 50), PercentileText(point.execute, 50),
+                         NumberText(point.mean_batch()), absl::StrCat(point.error_count()),
+                         absl::StrCat(point.wrong.count)});
   return row;
 }
 
 std::vector<std::string> Remarks(const Point& point) {
   std::vector<std::string> remarks;
   if (!point.rate_warning.empty()) remarks.push_back("warning: " + point.rate_warning);
+  if (point.requests() == 0)
+    remarks.emplace_back("warning: no request succeeded after the warm-up");
   const auto add = [&](const std::string& kind, const Failures& failures) {
     remarks.push_back(absl::StrCat(failures.count, " ", kind,
                                    ", the first: ", Printable(failures.first_message)));
@@ -112,8 +118,8 @@ std::string PointText(const Results& results, const Point& point) {
     for (size_t i = 0; i < results.operations.size(); ++i) {
       const Histogram& latency = point.latency_by_operation[i];
       absl::StrAppendFormat(&text, "  %s: %d requests, p50 %s, p99 %s\n", results.operations[i],
-                            latency.count(), TimeText(latency.Percentile(50)),
-                            TimeText(latency.Percentile(99)));
+                            latency.count(), PercentileText(latency, 50),
+                            PercentileText(latency, 99));
     }
   }
   for (const std::string& remark : Remarks(point)) absl::StrAppend(&text, "  ", remark, "\n");

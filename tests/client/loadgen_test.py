@@ -119,6 +119,15 @@ class LoadgenTest(unittest.TestCase):
         self.assertFalse(self.load(server, "--max_attempts=1", status=1)["passed"])
         self.assertIn("UNAVAILABLE", self.output)
 
+    def test_a_point_with_no_answers_shows_no_latency(self):
+        page = self.folder / "report.html"
+        with serve("--max_reply_bytes=1KiB") as server:
+            flags = ["--shape=30x24x80", "--concurrency=1,2", "--progress=on", f"--html={page}"]
+            self.load(server, *flags, status=1)
+        for text in (self.output, page.read_text()):
+            self.assertIn("no request succeeded", text)
+            self.assertNotRegex(text, r"[ >]0 us")
+
     def test_an_open_loop_counts_the_wait_to_send_and_warns(self):
         with serve("--batch_delay=100ms") as server:
             report = self.load(server, "--rate=1000", "--max_in_flight=1", "--duration=1s")
