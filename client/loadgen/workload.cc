@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "kernels/plugin/status_macros.h"
 
 namespace qmm::loadgen {
@@ -23,16 +24,27 @@ std::string PairName(FormatPair pair) {
   return absl::StrCat(Text(Name(pair.activations)), ":", Text(Name(pair.weights)));
 }
 
-// Refuses a tensor before it is made. A limit of 0 is none.
-absl::Status CheckFits(const char* what, int64_t bytes, const char* limit_name, uint64_t limit) {
-  const int64_t memory = int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
-  if (limit == 0 || std::cmp_greater(limit, memory / 4)) {
-    limit = memory / 4;
-    limit_name = "a quarter of this machine's memory";
-  }
-  if (std::cmp_less_equal(bytes, limit)) return absl::OkStatus();
+// Refuses tensors before they are made. A limit of 0 is none.
+absl::Status CheckFits(const char* what, double bytes, const char* limit_name, uint64_t limit) {
+  if (limit == 0 || bytes <= limit) return absl::OkStatus();
   return absl::ResourceExhaustedError(
-      absl::StrCat(what, " would take ", bytes, " bytes, and ", limit_name, " is ", limit));
+      absl::StrFormat("%s would take %.0f bytes, and %s is %d", what, bytes, limit_name, limit));
+}
+
+int64_t MachineMemory() { return int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE); }
+
+// Leaves room for the copies that are made of one tensor.
+absl::Status CheckTensorFits(const char* what, double bytes) {
+  return CheckFits(what, bytes, "a quarter of this machine's memory", MachineMemory() / 4);
+}
+
+// N and K of each call's products: Q, K and V; the attention's output; up and gate; down.
+std::vector<std::vector<std::pair<int64_t, int64_t>>> BlockOf(const Model& model) {
+  const auto [name, hidden, key_value, feed_forward] = model;
+  return {{{hidden, hidden}, {key_value, hidden}, {key_value, hidden}},
+          {{hidden, hidden}},
+          {{feed_forward, hidden}, {feed_forward, hidden}},
+          {{hidden, feed_forward}}};
 }
 
 }  // namespace
@@ -58,6 +70,7 @@ absl::StatusOr<std::unique_ptr<Workload>> Workload::Create(Client& client, const
       return absl::UnimplementedError(absl::StrCat("--format: the server does not multiply ",
                                                    PairName(pair), "; it has", served));
     }
+    QMM_RETURN_IF_ERROR(workload->CheckWeightsFit());
   }
   for (const Route& route : mix.routes) {
     for (const GemmShape& shape : mix.shapes) {
@@ -78,6 +91,28 @@ Workload::~Workload() {
     const absl::Status status = client_.DeleteWeights(weights.name, {.timeout = absl::Seconds(10)});
     if (absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status)) break;
   }
+}
+
+absl::Status Workload::CheckWeightsFit() const {
+  std::set<WeightsKey> keys;
+  for (const FormatPair pair : pairs_) {
+    for (const GemmShape& shape : mix_.shapes) keys.emplace(pair.weights, shape.n, shape.k, 0);
+    for (const Preset& preset : mix_.presets) {
+      for (int layer = 0, copy = 0; layer < mix_.layers; ++layer) {
+        for (const auto& products : BlockOf(preset.model)) {
+          for (const auto& [n, k] : products) keys.emplace(pair.weights, n, k, copy++);
+        }
+      }
+    }
+  }
+  double total = 0;
+  for (const auto& [format, rows, cols, copy] : keys) {
+    QMM_RETURN_IF_ERROR(CheckTensorFits("the weights", CodeBytes(format, rows, cols)));
+    total += CodeBytes(format, rows, cols);
+  }
+  QMM_RETURN_IF_ERROR(CheckFits("the weights", total, "this machine's memory", MachineMemory()));
+  return CheckFits("the weights", total, "the server's --max_resident_bytes",
+                   server_.limits.max_resident_bytes);
 }
 
 absl::Status Workload::AddShape(const GemmShape& shape, Rpc rpc, const Route& route) {
@@ -106,26 +141,20 @@ absl::Status Workload::AddShape(const GemmShape& shape, Rpc rpc, const Route& ro
 }
 
 absl::Status Workload::AddPreset(const Preset& preset, const Route& route) {
-  const auto [name, hidden, key_value, feed_forward] = preset.model;
-  // As N and K: Q, K and V; the attention's output; up and gate; down.
-  const std::vector<std::vector<std::pair<int64_t, int64_t>>> block = {
-      {{hidden, hidden}, {key_value, hidden}, {key_value, hidden}},
-      {{hidden, hidden}},
-      {{feed_forward, hidden}, {feed_forward, hidden}},
-      {{hidden, feed_forward}}};
   for (const FormatPair pair : pairs_) {
     Operation operation = {.name = absl::StrCat(preset.name, " ", PairName(pair)),
                            .share = 1.0 / pairs_.size()};
     int copy = 0;
     for (int layer = 0; layer < mix_.layers; ++layer) {
-      for (const auto& products : block) {
+      for (const auto& products : BlockOf(preset.model)) {
         Step& step = operation.steps.emplace_back(Step{pair.activations, {}, mix_.output_dtype});
         for (const auto& [n, k] : products) {
           QMM_ASSIGN_OR_RETURN(step.weights.emplace_back(), Upload(pair.weights, n, k, copy++));
         }
       }
     }
-    QMM_RETURN_IF_ERROR(AddOperation(std::move(operation), preset.tokens, hidden, route));
+    QMM_RETURN_IF_ERROR(
+        AddOperation(std::move(operation), preset.tokens, preset.model.hidden, route));
   }
   return absl::OkStatus();
 }
@@ -141,6 +170,7 @@ absl::Status Workload::AddOperation(Operation operation, int64_t rows, int64_t c
   }
   const int64_t bytes = rows * cols * SizeOf(mix_.dtype);
   const bool is_inline = route.transport != Transport::kAuto;
+  QMM_RETURN_IF_ERROR(CheckTensorFits("an input", bytes));
   QMM_RETURN_IF_ERROR(CheckFits("an input", bytes, "the server's --max_request_bytes",
                                 is_inline ? server_.limits.max_request_bytes : 0));
   for (int i = 0; i < (bytes > kLargeInputBytes ? 2 : 4); ++i) {
@@ -159,11 +189,8 @@ absl::Status Workload::AddOperation(Operation operation, int64_t rows, int64_t c
 
 absl::StatusOr<ResidentWeights> Workload::Upload(Format format, int64_t rows, int64_t cols,
                                                  int copy) {
-  const auto key = std::tuple(format, rows, cols, copy);
+  const WeightsKey key = {format, rows, cols, copy};
   if (const auto known = weights_.find(key); known != weights_.end()) return known->second;
-  QMM_RETURN_IF_ERROR(CheckFits("the weights", CodeBytes(format, rows, cols),
-                                "the server's --max_resident_bytes",
-                                server_.limits.max_resident_bytes));
   const ResidentWeights weights = {absl::StrCat(prefix_, weights_.size()),
                                    RandomWeights(format, rows, cols, random_)};
   QMM_RETURN_IF_ERROR(client_.PutWeights({weights.name, {weights.content}}, kPatiently).status());

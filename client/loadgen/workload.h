@@ -46,7 +46,10 @@ class Workload {
   absl::Status Churn();
 
  private:
+  using WeightsKey = std::tuple<Format, int64_t, int64_t, int>;  // with rows, columns and copy
+
   Workload(Client& client, const ServerInfo& server, const Settings& settings);
+  absl::Status CheckWeightsFit() const;
   absl::Status AddShape(const GemmShape& shape, Rpc rpc, const Route& route);
   absl::Status AddPreset(const Preset& preset, const Route& route);
   absl::Status AddOperation(Operation operation, int64_t rows, int64_t cols, const Route& route);
@@ -59,7 +62,7 @@ class Workload {
   const Leeway leeway_;
   const std::string prefix_;  // of this run's weights
   Random random_;
-  std::map<std::tuple<Format, int64_t, int64_t, int>, ResidentWeights> weights_;
+  std::map<WeightsKey, ResidentWeights> weights_;
   std::vector<Operation> operations_;
   size_t churns_ = 0;
 };

@@ -205,6 +205,12 @@ class LoadgenTest(unittest.TestCase):
             ]:
                 self.assertIn(cause, self.load(server, flag, status=1)["failure"])
 
+    def test_weights_that_fit_only_one_by_one_are_refused_before_any_upload(self):
+        with serve("--max_resident_bytes=16MiB") as server:
+            report = self.load(server, "--preset=smollm2-135m-decode", "--layers=30", status=1)
+            self.assertEqual(server.metrics()["qmm_batch_rows_count"], 0)
+        self.assertRegex(report["failure"], "the weights would take .* --max_resident_bytes")
+
     def test_bad_flags_are_named(self):
         with serve() as server:
             for flags in [
