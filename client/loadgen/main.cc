@@ -114,6 +114,7 @@ void StopOnSignals() {
   action.sa_handler = [](int) { interrupted = true; };
   action.sa_flags = SA_RESETHAND | SA_RESTART;
   for (const int signal : {SIGINT, SIGTERM}) sigaction(signal, &action, nullptr);
+  std::signal(SIGPIPE, SIG_IGN);  // as from `| head`, which would leave the weights on the server
 }
 
 int Main(int argc, char** argv) {

@@ -191,6 +191,7 @@ absl::StatusOr<ResidentWeights> Workload::Upload(Format format, int64_t rows, in
                                                  int copy) {
   const WeightsKey key = {format, rows, cols, copy};
   if (const auto known = weights_.find(key); known != weights_.end()) return known->second;
+  if (interrupted) return absl::CancelledError("interrupted while uploading the weights");
   const ResidentWeights weights = {absl::StrCat(prefix_, weights_.size()),
                                    RandomWeights(format, rows, cols, random_)};
   QMM_RETURN_IF_ERROR(client_.PutWeights({weights.name, {weights.content}}, kPatiently).status());

@@ -1,6 +1,7 @@
 // The requests that a mix stands for, with their tensors made and their weights on the server.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <map>
 #include <memory>
@@ -12,6 +13,9 @@
 #include "client/loadgen/settings.h"
 
 namespace qmm::loadgen {
+
+// Ends the set-up or the measurement early when set. A signal handler may set it.
+inline std::atomic<bool> interrupted = false;
 
 // A kind of request: a chain of calls, each taking the first product of the one before.
 struct Operation {

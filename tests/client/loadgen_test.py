@@ -162,6 +162,22 @@ class LoadgenTest(unittest.TestCase):
         self.assertIn(f"is at least {rate:g} requests/s", self.output)
         self.assertIn(f"requests/s, {rate:g}/s offered", page.read_text())
 
+    def test_an_interrupted_upload_stops_and_leaves_nothing_behind(self):
+        with serve() as server:
+            process = self.start(server.address, "--preset=smollm2-135m-decode", "--layers=128")
+            self.await_metric(server, "qmm_resident_weights", lambda count: count > 0)
+            process.send_signal(signal.SIGINT)
+            self.assertIn("interrupted while uploading", self.finish(process, 1)["failure"])
+            self.assertEqual(server.metrics()["qmm_resident_weights"], 0)
+
+    def test_a_closed_pipe_loses_no_report_and_leaves_nothing_behind(self):
+        with serve() as server:
+            process = self.start(server.address)
+            process.stdout.close()
+            self.assertEqual(process.wait(timeout=300), 0)
+            self.assertEqual(server.metrics()["qmm_resident_weights"], 0)
+        self.assertTrue(json.loads(self.report.read_text())["passed"])
+
     def test_a_killed_client_frees_its_regions(self):
         with serve_mock() as server:
             process = self.start(server.address, "--transport=shm,device", "--duration=10m")
