@@ -46,7 +46,7 @@ CallHandle Call::Start(Session& session, Request request, CallOptions options, C
     const std::lock_guard lock(session.mutex);
     session.calls.splice(session.calls.end(), entry);
     if (session.closing) status.Update(Closing());
-    if (!std::exchange(session.watching, true)) session.timers.Post([&session] { Watch(session); });
+    if (!session.watching) WatchLater(session);
   }
   if (status.ok()) {
     call->ArmIfDueSoon(absl::Now());
@@ -67,12 +67,15 @@ Call::Call(Session& session, Request request, CallOptions options, Callback done
       retry_(session.options.max_attempts, deadline_),
       repairs_left_(kMaxRepairs) {}
 
-void Call::Watch(Session& session) {
-  const absl::Time now = absl::Now();
-  const std::lock_guard lock(session.mutex);
-  for (const auto& call : session.calls) call->ArmIfDueSoon(now);
-  session.watching = !session.calls.empty();
-  if (session.watching) session.timers.At(now + kDueSoon / 2, [&session] { Watch(session); });
+void Call::WatchLater(Session& session) {
+  session.watching = true;
+  session.timers.At(absl::Now() + kDueSoon / 2, [&session] {
+    const absl::Time now = absl::Now();
+    const std::lock_guard lock(session.mutex);
+    for (const auto& call : session.calls) call->ArmIfDueSoon(now);
+    session.watching = false;
+    if (!session.calls.empty()) WatchLater(session);
+  });
 }
 
 // gRPC's own deadline does not cover a streamed call, nor one stuck behind a full socket.

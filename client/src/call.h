@@ -23,8 +23,8 @@ class Call : public std::enable_shared_from_this<Call> {
   void Abort(absl::Status status);
 
  private:
-  // Runs again and again on the timers' thread, for as long as there are calls.
-  static void Watch(Session& session);
+  // Looks at the calls' deadlines again and again, while there are any. Needs the session's lock.
+  static void WatchLater(Session& session);
   void ArmIfDueSoon(absl::Time now);
 
   void Send();

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <future>
 #include <new>
 #include <thread>
 
@@ -120,7 +121,16 @@ absl::StatusOr<std::unique_ptr<Client>> Client::Connect(ClientOptions options) {
 
 Client::Client(std::unique_ptr<Session> session) : session_(std::move(session)) {}
 
-Client::~Client() { session_->Close(); }
+Client::~Client() {
+  session_->Close();
+  // gRPC cannot end a call that is half written to a server that has stopped reading. What is left
+  // then goes by itself, once the socket moves or closes.
+  constexpr std::chrono::seconds kPatience(2);
+  std::packaged_task<void()> free([session = std::move(session_)]() mutable { session.reset(); });
+  const std::future<void> freed = free.get_future();
+  std::thread thread(std::move(free));
+  freed.wait_for(kPatience) == std::future_status::ready ? thread.join() : thread.detach();
+}
 
 absl::StatusOr<QuantizeResult> Client::Quantize(QuantizeRequest request, CallOptions options) {
   return Run<QuantizeResult>(*session_, std::move(request), std::move(options));

@@ -15,6 +15,8 @@ using std::chrono::milliseconds;
 
 // A lead that is asleep, or held up by a slow handler, gains a helper this often.
 constexpr milliseconds kOverdue(1);
+// Or this often, when it seems that no other call is waiting.
+constexpr milliseconds kStuck(10);
 constexpr Clock::duration kLongestWait = std::chrono::seconds(1);
 
 constexpr milliseconds kWindow(4);
@@ -88,9 +90,8 @@ void EventLoop::Lead() {
     // Beside helpers, polling would only hold the queue's lock against them.
     const bool active = now < spin_until;
     const bool polling = active && wanted_ == 1;
-    const Queue::NextStatus next = ServeOne(polling  ? Clock::duration{}
-                                            : active ? kOverdue
-                                                     : kLongestWait);
+    const Clock::duration patience = active ? kOverdue : kLongestWait;
+    const Queue::NextStatus next = ServeOne(polling ? Clock::duration{} : patience);
     if (next == Queue::SHUTDOWN) return;
     const Clock::time_point before = std::exchange(now, Clock::now());
     if (next == Queue::GOT_EVENT) {
@@ -112,7 +113,7 @@ void EventLoop::Help(int rank) {
     Clock::duration patience = 2 * kOverdue;
     if (rank >= wanted_ || options_.spin == Clock::duration{}) {
       const Clock::duration absence = Clock::now() - lead_seen_.load(std::memory_order_relaxed);
-      if (absence < rank * kOverdue * (rank < MostThreads() ? 1 : 10)) {
+      if (absence < rank * (rank < MostThreads() ? kOverdue : kStuck)) {
         std::this_thread::sleep_for(kOverdue);
         continue;
       }

@@ -37,11 +37,18 @@ inline void SubmitOrFail(const Api& api, std::shared_ptr<Call> call, const absl:
 // Quantize, Dequantize, ScaledGemm, MultiGemm or RunOp.
 void ServeCompute(const Api& api, Rpc rpc, const Rope& request, Caller caller, Respond respond);
 
-// One message of StreamCalls. Returns how many calls it has. `respond` is given OK for each, with a
-// response that carries its result or error; responses may be joined end to end into one. A message
-// that is malformed as a whole fails here, without a response.
-absl::StatusOr<int> ServeStreamed(const Api& api, const Rope& request, const Caller& caller,
-                                  const Respond& respond);
+// The calls of one message of StreamCalls, to be started one by one. Not thread-safe.
+class StreamedCalls {
+ public:
+  // Fails for a message that is malformed as a whole. `request` outlives the result.
+  static absl::StatusOr<std::unique_ptr<StreamedCalls>> Parse(const Rope& request);
+  virtual ~StreamedCalls() = default;
+
+  virtual int left() const = 0;
+  // `respond` is given OK, and a response that carries the call's result or error. Responses may be
+  // joined end to end into one.
+  virtual void ServeNext(const Api& api, Caller caller, Respond respond) = 0;
+};
 
 // ListWeights, DeleteWeights or GetServerInfo.
 void ServeControl(const Api& api, Rpc rpc, const Rope& request, Caller caller, Respond respond);

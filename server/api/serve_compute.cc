@@ -127,6 +127,37 @@ Reply EncodeError(uint64_t tag, const absl::Status& status) {
   return SerializeSkeleton(response);
 }
 
+class ParsedCalls final : public StreamedCalls {
+ public:
+  explicit ParsedCalls(const Rope& request) : request_(request) {}
+
+  int left() const override { return message->calls_size() - next_; }
+
+  void ServeNext(const Api& api, Caller caller, Respond respond) override {
+    const v1::TaggedCall& tagged = message->calls(next_++);
+    auto call = std::make_shared<Call>(
+        api.telemetry, Rpc::kStreamCalls, std::move(caller),
+        [tag = tagged.tag(), respond = std::move(respond)](const absl::Status& status,
+                                                           Reply reply) {
+          respond(absl::OkStatus(), status.ok() ? std::move(reply) : EncodeError(tag, status));
+        });
+    if (tagged.timeout_micros() > 0) {
+      constexpr uint64_t kLongest = uint64_t{1} << 50;  // 35 years, which the clock can still add
+      const std::chrono::microseconds timeout(std::min(tagged.timeout_micros(), kLongest));
+      call->deadline = std::min(call->deadline, arrived_ + timeout);
+    }
+    const absl::Status status = Stage(api, *call, tagged, request_, /*streamed=*/true);
+    SubmitOrFail(api, std::move(call), status);
+  }
+
+  const ArenaMessage<v1::StreamCallsRequest, 4096> message;
+
+ private:
+  const Rope& request_;
+  const TimePoint arrived_ = Clock::now();
+  int next_ = 0;
+};
+
 }  // namespace
 
 void ServeCompute(const Api& api, Rpc rpc, const Rope& request, Caller caller, Respond respond) {
@@ -137,30 +168,13 @@ void ServeCompute(const Api& api, Rpc rpc, const Rope& request, Caller caller, R
   SubmitOrFail(api, std::move(call), status);
 }
 
-absl::StatusOr<int> ServeStreamed(const Api& api, const Rope& request, const Caller& caller,
-                                  const Respond& respond) {
-  const ArenaMessage<v1::StreamCallsRequest, 8192> arena;
-  v1::StreamCallsRequest& message = *arena;
-  QMM_RETURN_IF_ERROR(ParseSkeleton(request, message));
-  if (message.calls().empty() || message.calls_size() > kMaxCallsPerMessage) {
-    return Invalid("calls", "expected 1 to ", kMaxCallsPerMessage, ", got ", message.calls_size());
+absl::StatusOr<std::unique_ptr<StreamedCalls>> StreamedCalls::Parse(const Rope& request) {
+  auto calls = std::make_unique<ParsedCalls>(request);
+  QMM_RETURN_IF_ERROR(ParseSkeleton(request, *calls->message));
+  if (calls->left() < 1 || calls->left() > kMaxCallsPerMessage) {
+    return Invalid("calls", "expected 1 to ", kMaxCallsPerMessage, ", got ", calls->left());
   }
-  const TimePoint arrived = Clock::now();
-  for (const v1::TaggedCall& tagged : message.calls()) {
-    auto call = std::make_shared<Call>(
-        api.telemetry, Rpc::kStreamCalls, caller,
-        [tag = tagged.tag(), respond](const absl::Status& status, Reply reply) {
-          respond(absl::OkStatus(), status.ok() ? std::move(reply) : EncodeError(tag, status));
-        });
-    if (tagged.timeout_micros() > 0) {
-      constexpr uint64_t kLongest = uint64_t{1} << 50;  // 35 years, which the clock can still add
-      const std::chrono::microseconds timeout(std::min(tagged.timeout_micros(), kLongest));
-      call->deadline = std::min(call->deadline, arrived + timeout);
-    }
-    const absl::Status status = Stage(api, *call, tagged, request, /*streamed=*/true);
-    SubmitOrFail(api, std::move(call), status);
-  }
-  return message.calls_size();
+  return calls;
 }
 
 }  // namespace qmm::server

@@ -24,7 +24,8 @@ class UnaryCall final : public ServiceCall {
 
  private:
   void Request(void* tag) override {
-    (site_.service.*requester_)(&context_, &request_, &responder_, &queue_, &queue_, tag);
+    RawService& service = site_.service;  // GCC's UBSan misreads a member that stands before .*
+    (service.*requester_)(&context_, &request_, &responder_, &queue_, &queue_, tag);
   }
 
   void OnArrival() override {

@@ -1,5 +1,6 @@
 #include "server/edge/edge.h"
 
+#include <algorithm>
 #include <filesystem>
 #include <future>
 #include <optional>
@@ -16,6 +17,7 @@
 #include "kernels/plugin/status_macros.h"
 #include "server/core/errors.h"
 #include "server/edge/calls.h"
+#include "server/edge/full_sockets.h"
 #include "server/edge/handoff.h"
 #include "server/edge/health.h"
 
@@ -136,6 +138,7 @@ class GrpcEdge final : public Edge {
                   EventLoop::Options{.threads = options_.threads, .spin = options_.spin});
     main_->Add(site_.service);
     QMM_RETURN_IF_ERROR(main_->Start(options_.listen, options_.tls, health_));
+    full_sockets_.emplace(options_.listen);
     ServeCalls(main_->inlet(), site_, options_.threads);
     if (options_.health_listen.empty()) return absl::OkStatus();
 
@@ -149,17 +152,27 @@ class GrpcEdge final : public Edge {
 
   void SetUnready(bool alive) override { SetHealth(/*ready=*/false, alive); }
 
-  void Tend(TimePoint now) override { site_.live.CancelWaitingSince(now - options_.stall_timeout); }
+  void Tend(TimePoint now) override {
+    site_.live.CancelWaitingSince(now - options_.stall_timeout);
+    if (now < next_socket_look_) return;
+    next_socket_look_ =
+        now + std::min<Duration>(options_.stall_timeout / 4, std::chrono::seconds(5));
+    full_sockets_->CutOff(now, options_.stall_timeout);
+  }
 
   bool Shutdown(TimePoint deadline) override {
-    grpc::Server& server = main_->server();
-    // gRPC closes the ports and tells clients to go away, and then waits for every call, including
+    // gRPC would end the calls that it has not yet handed over as CANCELLED, which few clients
+    // retry.
+    site_.live.BeginDrain();
+    // It closes the ports and tells clients to go away, and then waits for every call, including
     // watches on health and reflection, which only end when they are cancelled.
+    grpc::Server& server = main_->server();
     const auto closed = std::async(std::launch::async, [&server] { server.Shutdown(); });
-    const bool drained = site_.live.Drain(deadline);
+    const bool drained = site_.live.AwaitDrain(deadline);
     constexpr std::chrono::milliseconds kTimeToFlush(250);
     while (closed.wait_for(kTimeToFlush) == std::future_status::timeout) {
       grpc_server_cancel_all_calls(server.c_server());
+      full_sockets_->CutOff(Clock::now(), /*patience=*/{});
     }
     health_only_.reset();
     return drained;
@@ -177,6 +190,8 @@ class GrpcEdge final : public Edge {
   Health health_;
   std::optional<Listener> main_;
   std::optional<Listener> health_only_;
+  std::optional<FullSockets> full_sockets_;
+  TimePoint next_socket_look_;
 };
 
 }  // namespace

@@ -1,10 +1,14 @@
 #include "server/edge/live_calls.h"
 
+#include <thread>
+#include <utility>
+
 namespace qmm::server {
 
 bool LiveCalls::Add(Member& member) {
   std::list<Member*> node = {&member};  // allocated outside the lock
   const std::lock_guard lock(mutex_);
+  refused_lately_ = draining_;
   if (draining_) return false;
   member.list_ = member.is_region() ? &regions_ : &calls_;
   member.position_ = node.begin();
@@ -29,14 +33,24 @@ void LiveCalls::CancelWaitingSince(TimePoint time) {
   }
 }
 
-bool LiveCalls::Drain(TimePoint deadline) {
+void LiveCalls::BeginDrain() {
+  constexpr std::chrono::milliseconds kPause(20);
+  constexpr int kMostPauses = 10;
   std::unique_lock lock(mutex_);
-  draining_ = true;
-  for (std::list<Member*>* members : {&calls_, &regions_}) {
-    for (Member* member : *members) member->Drain();
-    if (!emptied_.wait_until(lock, deadline, [members] { return members->empty(); })) return false;
+  draining_ = refused_lately_ = true;
+  for (Member* member : calls_) member->Drain();
+  for (int i = 0; i < kMostPauses && std::exchange(refused_lately_, false); ++i) {
+    lock.unlock();
+    std::this_thread::sleep_for(kPause);
+    lock.lock();
   }
-  return true;
+}
+
+bool LiveCalls::AwaitDrain(TimePoint deadline) {
+  std::unique_lock lock(mutex_);
+  if (!emptied_.wait_until(lock, deadline, [this] { return calls_.empty(); })) return false;
+  for (Member* member : regions_) member->Drain();
+  return emptied_.wait_until(lock, deadline, [this] { return regions_.empty(); });
 }
 
 }  // namespace qmm::server

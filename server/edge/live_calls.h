@@ -41,8 +41,10 @@ class LiveCalls {
   void Remove(Member& member);
 
   void CancelWaitingSince(TimePoint time);
+  // Refuses new calls from now on, and waits briefly for as long as they keep coming.
+  void BeginDrain();
   // False if calls are left at the deadline.
-  bool Drain(TimePoint deadline);
+  bool AwaitDrain(TimePoint deadline);
 
  private:
   std::mutex mutex_;
@@ -50,6 +52,7 @@ class LiveCalls {
   std::list<Member*> calls_;
   std::list<Member*> regions_;
   bool draining_ = false;
+  bool refused_lately_ = false;
 };
 
 }  // namespace qmm::server

@@ -19,6 +19,8 @@ struct Inlet {
 
 // Its operations keep it alive, as does whoever is yet to answer it.
 class ServerCall : public std::enable_shared_from_this<ServerCall> {
+  EventLoop::Use use_;  // first, so that the queue outlasts everything else
+
  public:
   using Factory = std::function<std::shared_ptr<ServerCall>()>;
 
@@ -45,10 +47,6 @@ class ServerCall : public std::enable_shared_from_this<ServerCall> {
     return {shared_from_this(), self};
   }
 
- private:
-  EventLoop::Use use_;
-
- protected:
   grpc::ServerCompletionQueue& queue_;
   grpc::GenericServerContext context_;
   std::atomic<bool> cancelled_ = false;

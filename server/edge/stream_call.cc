@@ -1,6 +1,7 @@
 #include "server/edge/stream_call.h"
 
 #include <deque>
+#include <vector>
 
 #include "proto/wire/stream_limits.h"
 #include "server/edge/service_call.h"
@@ -9,6 +10,13 @@ namespace qmm::server {
 namespace {
 
 constexpr size_t kQuickToStageBytes = 64 << 10;
+
+struct Message {
+  explicit Message(grpc::ByteBuffer& buffer) : received(buffer) {}
+
+  const Received received;
+  std::unique_ptr<StreamedCalls> calls;
+};
 
 struct Response : Outgoing {
   int answers = 0;
@@ -35,32 +43,50 @@ class StreamCall final : public LastingCall {
 
   void OnRead(bool ok) {
     if (!ok) return Close(absl::OkStatus());
-    const Received request(request_);
-    const size_t bytes = request.rope().size();
+    auto message = std::make_unique<Message>(request_);
+    const size_t bytes = message->received.rope().size();
+    auto calls = StreamedCalls::Parse(message->received.rope());
+    if (!calls.ok()) {
+      Record(calls.status());
+      return Close(calls.status());
+    }
+    message->calls = *std::move(calls);
+
     Lock lock(mutex_);
     if (ended_) return;  // by a drain, which the client will retry
+    unstarted_ += message->calls->left();
+    bytes_ += bytes;
+    reading_ = false;
     // The next message is read while this one is staged. But starting a read writes a window update
     // to the socket, which a lone call need not wait for.
-    const bool read_ahead = calls_ > 0 || bytes > kQuickToStageBytes;
-    calls_ += kMaxCallsPerMessage;  // until they have been counted
-    bytes_ += bytes;
-    if (read_ahead) {
-      reading_ = false;
-      Advance(lock);
-    }
-    if (lock) lock.unlock();
-
-    const absl::StatusOr<int> calls = ServeStreamed(
-        site_.api, request.rope(), caller_,
-        [self = Share(this)](const absl::Status&, const Reply& reply) { self->Send(reply); });
-    if (!calls.ok()) Record(calls.status());
-
-    lock.lock();
-    if (!calls.ok()) closing_ = calls.status();
-    if (!read_ahead) reading_ = false;
-    calls_ += calls.value_or(0) - kMaxCallsPerMessage;
-    bytes_ -= bytes;
+    if (started_ > 0 || bytes > kQuickToStageBytes) Advance(lock);
+    if (!lock) lock.lock();
+    StartCalls(std::move(message), lock);
     Advance(lock);
+  }
+
+  // Those that there is no room for wait until an answer has been written. Needs the lock.
+  void StartCalls(std::unique_ptr<Message> message, Lock& lock) {
+    while (message->calls->left() > 0 && !broken_) {
+      if (started_ > 0 && !HasRoom(started_)) return waiting_.push_back(std::move(message));
+      --unstarted_;
+      ++started_;
+      lock.unlock();
+      message->calls->ServeNext(
+          site_.api, caller_,
+          [self = Share(this)](const absl::Status&, const Reply& reply) { self->Send(reply); });
+      lock.lock();
+    }
+    unstarted_ -= message->calls->left();
+    bytes_ -= message->received.rope().size();
+    lock.unlock();
+    message.reset();
+    lock.lock();
+  }
+
+  bool HasRoom(int calls) const {
+    return calls < site_.max_stream_calls &&
+           std::cmp_less(bytes_ + staged_bytes_, site_.max_stream_bytes);
   }
 
   void Send(const Reply& reply) {
@@ -83,6 +109,7 @@ class StreamCall final : public LastingCall {
       broken_ = true;
       closing_ = absl::CancelledError("the client stopped reading");
     }
+    for (auto& message : std::exchange(waiting_, {})) StartCalls(std::move(message), lock);
     Advance(lock);
   }
 
@@ -90,9 +117,9 @@ class StreamCall final : public LastingCall {
   void Advance(Lock& lock) override {
     if (!arrived_) return;
     for (; broken_ && !unsent_.empty(); unsent_.pop_front()) Forget(unsent_.front());
-    if (calls_ == 0) EndIfClosing(stream_);
-    const bool read = !closing_ && !reading_ && calls_ < site_.max_stream_calls &&
-                      std::cmp_less(bytes_ + staged_bytes_, site_.max_stream_bytes);
+    const int calls = started_ + unstarted_;
+    if (calls == 0) EndIfClosing(stream_);
+    const bool read = !closing_ && !reading_ && waiting_.empty() && HasRoom(calls);
     const bool write = !being_sent_ && !unsent_.empty();
     reading_ |= read;
     std::vector<grpc::Slice> slices;
@@ -108,7 +135,7 @@ class StreamCall final : public LastingCall {
   }
 
   void Forget(const Response& response) {
-    calls_ -= response.answers;
+    started_ -= response.answers;
     bytes_ -= response.bytes;
   }
 
@@ -117,8 +144,10 @@ class StreamCall final : public LastingCall {
   grpc::ByteBuffer request_;
   std::deque<Response> unsent_;
   std::optional<Response> being_sent_;  // without its slices, which gRPC has
-  int calls_ = 0;                       // that were read, and whose answers are not yet written
-  size_t bytes_ = 0;                    // of requests not yet staged, and answers not yet written
+  std::vector<std::unique_ptr<Message>> waiting_;
+  int unstarted_ = 0;  // calls
+  int started_ = 0;    // calls whose answers are not yet written
+  size_t bytes_ = 0;   // of requests not yet staged, and answers not yet written
   std::atomic<int64_t> staged_bytes_ = 0;
   bool arrived_ = false;
   bool reading_ = false;

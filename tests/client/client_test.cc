@@ -106,10 +106,23 @@ TEST_F(ClientTest, CallsToAFrozenServerEndByDeadlineCancellationOrDestruction) {
   }
   EXPECT_EQ(client_->ListWeights({.timeout = absl::Milliseconds(50)}).status().code(),
             StatusCode::kDeadlineExceeded);
-  std::thread closer([this] { client_.reset(); });
+  const CallOptions distant = {.timeout = absl::Milliseconds(1200),
+                               .transport = Transport::kStream};
+  EXPECT_EQ(Multiply(ones_, distant).status().code(), StatusCode::kDeadlineExceeded);
+  client_.reset();
   for (auto& answer : unfinished) EXPECT_EQ(answer.get().status().code(), StatusCode::kCancelled);
   server_->Signal(SIGCONT);
-  closer.join();
+}
+
+TEST_F(ClientTest, EndsWithARequestStuckInAUnixSocket) {
+  Start({"--listen=unix-abstract:qmm-test-" + std::to_string(getpid())});
+  const CallOptions brief = {.timeout = absl::Milliseconds(200), .transport = Transport::kUnary};
+  const Tensor large = Filled({1 << 17, 16}, 1);
+  for (int i = 0; i < 4; ++i) ASSERT_OK(Multiply(large, {.transport = Transport::kUnary}));
+  Freeze();
+  EXPECT_EQ(Multiply(large, brief).status().code(), StatusCode::kDeadlineExceeded);
+  client_.reset();
+  server_->Signal(SIGCONT);
 }
 
 TEST_F(ClientTest, AnAbandonedCallsOutputIsNotGivenOutAgainWhileTheServerMayWriteIt) {

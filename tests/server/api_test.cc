@@ -172,7 +172,9 @@ class Fuzz : public testing::Test {
       const std::unique_ptr<Upload> upload = Upload::Start(api_, {}, respond);
       const absl::Status added = upload->Add(rope);
       added.ok() ? upload->Commit() : upload->Abandon(added);
-    } else if (const auto calls = ServeStreamed(api_, rope, {}, respond); !calls.ok()) {
+    } else if (const auto calls = StreamedCalls::Parse(rope); calls.ok()) {
+      (*calls)->ServeNext(api_, {}, respond);
+    } else {
       return {calls.status()};
     }
     return promise->get_future().get();

@@ -39,17 +39,21 @@ def test_thin_weights_count_at_their_padded_size(start):
     fails("RESOURCE_EXHAUSTED", "products[1].b", client.call, "MultiGemm", **request)
 
 
-def test_one_stream_leaves_staging_memory_to_others(start):
+@pytest.mark.parametrize("per_message", [1, 50])
+def test_one_stream_leaves_staging_memory_to_others(start, per_message):
     server = start("--max_queued_bytes=16MiB").with_ones()
     server.client.put("wide", ones(1024, 16))
     held, stream = server.hold(), server.client.stream()
-    for tag in range(100):  # 25 MiB of replies
-        stream.send(tag, scaled_gemm=product(1, rows=64, weights="wide"))
+    request = product(1, rows=64, weights="wide")
+    calls = [{"tag": tag, "scaled_gemm": request} for tag in range(100)]  # 25 MiB of replies
+    for first in range(0, 100, per_message):
+        stream.requests.put({"calls": calls[first : first + per_message]})
     wait_until(lambda: server.metrics()["qmm_queued_bytes"] >= 3 << 20)
     other = server.client.start(product(1, rows=128, weights="wide"))
     assert sums(other.result()) == {16} and server.metrics()["qmm_queued_bytes"] < 8 << 20
     server.release()
-    assert not any(answer.error.code for answer in stream.finish().values()) and held.result()
+    codes = [answer.error.code for answer in stream.finish().values()]
+    assert codes == [0] * 100 and held.result()
 
 
 def test_a_full_queue_sheds_with_a_retry_hint(start):

@@ -99,7 +99,8 @@ class Client {
   // Checks the options. Connections open on first use and reopen by themselves.
   static absl::StatusOr<std::unique_ptr<Client>> Connect(ClientOptions options);
 
-  // Cancels unfinished calls and waits for their callbacks. Tensors stay valid.
+  // Cancels unfinished calls and waits for their callbacks. Tensors stay valid. One that is stuck
+  // in the socket of a frozen server is released later, on another thread.
   ~Client();
 
   absl::StatusOr<QuantizeResult> Quantize(QuantizeRequest request, CallOptions options = {});
