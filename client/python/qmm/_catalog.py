@@ -59,8 +59,9 @@ class _Upload:
     content: Content | None
 
 
-def _unreachable(error: Error) -> bool:
-    return error.code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
+def _unanswered(error: BaseException) -> bool:
+    silent = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
+    return not isinstance(error, Error) or error.code in silent
 
 
 @dataclass
@@ -97,7 +98,7 @@ class Catalog:
         return upload.info.digest if upload else self._earlier_digests.get(name, "")
 
     def put(self, content: Content, replace: bool, retries: Retries) -> WeightsInfo:
-        """If it fails, the upload is withdrawn from the replicas that took it."""
+        """If it fails or is interrupted, the upload is withdrawn from the replicas that took it."""
         name, deadline = content.header.name, retries.deadline
         deliveries: dict[str, _Delivery] = {}
 
@@ -106,8 +107,8 @@ class Catalog:
             delivery = deliveries.setdefault(replica.target, _Delivery(replica, before))
             try:
                 delivery.taken = self._send(replica, content, replace, deadline)
-            except Error as error:
-                delivery.unanswered |= _unreachable(error)
+            except BaseException as error:
+                delivery.unanswered |= _unanswered(error)
                 raise
             return delivery.taken
 
@@ -121,6 +122,10 @@ class Catalog:
             except Error as error:
                 outcome = self._withdraw(name, list(deliveries.values()))
                 raise Error(error.code, error.message + outcome, error.retry_after) from None
+            except BaseException as interrupt:
+                if outcome := self._withdraw(name, list(deliveries.values())):
+                    interrupt.add_note(outcome.removeprefix("; "))
+                raise
             superseded = {delivery.before for delivery in deliveries.values()}
             if previous := self._uploads.get(name):
                 superseded |= {previous.info.digest, *previous.superseded}
@@ -235,13 +240,13 @@ class Catalog:
             return list(self._connections.values())
 
     def _on_replicas(self, visit: Callable[[Connection], T]) -> list[T]:
-        """Passes over the replicas that are out of reach, unless all are."""
+        """Passes over the replicas that are out of reach, unless all are or the time runs out."""
         results, failures = [], []
         for replica in self._replicas():
             try:
                 results.append(visit(replica))
             except Error as error:
-                if not _unreachable(error):
+                if error.code != grpc.StatusCode.UNAVAILABLE:
                     raise
                 failures.append(error)
         if not results:
@@ -249,10 +254,17 @@ class Catalog:
         return results
 
     def _digest_on(self, replica: Connection, name: str, deadline: float) -> str:
+        limit = deadline
         if not self._dialer.address.single:
-            deadline = min(deadline, time.monotonic() + _LIST_SECONDS)
+            limit = min(deadline, time.monotonic() + _LIST_SECONDS)
         request = _wire.message_class("ListWeightsRequest")(name=name)
-        listed = replica.rpc("ListWeights", request, deadline).run().weights
+        try:
+            listed = replica.rpc("ListWeights", request, limit).run().weights
+        except Error as error:
+            if error.code != grpc.StatusCode.DEADLINE_EXCEEDED or limit == deadline:
+                raise
+            silence = f"{replica.target} did not answer in {_LIST_SECONDS:g} s"
+            raise Error(grpc.StatusCode.UNAVAILABLE, silence) from None
         return next((str(info.digest) for info in listed if info.name == name), "")
 
     @staticmethod

@@ -96,6 +96,37 @@ def test_an_upload_whose_answer_was_lost_answers_no_call(server, client, monkeyp
         assert value_of(unlucky) == 2
 
 
+def test_an_upload_that_runs_out_of_time_does_not_pass_over_healthy_replicas(start_server):
+    servers = [start_server() for _ in range(3)]
+    with qmm.Client(listed(servers)) as client:
+        info = put(client, 1)
+        servers[1].process.send_signal(signal.SIGSTOP)
+        with pytest.raises(qmm.Error, match="DEADLINE_EXCEEDED"):
+            put(client, 2, timeout=1)
+        servers[1].process.send_signal(signal.SIGCONT)
+        assert {value_of(client) for _ in range(9)} == {1}
+        assert [held_by(server) for server in servers[1:]] == [[info]] * 2
+
+
+def test_an_interrupted_upload_is_withdrawn(start_server, monkeypatch):
+    servers, send, sends = [start_server() for _ in range(3)], qmm._catalog.Catalog._send, []
+
+    def interrupt_the_second(*arguments):
+        sends.append(send(*arguments))
+        if len(sends) == 2:
+            raise KeyboardInterrupt
+        return sends[-1]
+
+    monkeypatch.setattr(qmm._catalog.Catalog, "_send", staticmethod(interrupt_the_second))
+    with qmm.Client(listed(servers)) as client:
+        with pytest.raises(KeyboardInterrupt, match=r"1 of 3 replicas took.*1 may hold it"):
+            put(client, 2)
+        assert held_by(servers[0]) == []
+        for _ in range(6):
+            with pytest.raises(qmm.Error, match=r"NOT_FOUND|FAILED_PRECONDITION"):
+                value_of(client)
+
+
 def test_an_operation_never_uses_weights_that_were_replaced(swiglu_server):
     with qmm.Client(swiglu_server.address) as owner, qmm.Client(swiglu_server.address) as other:
         old = put(other, 1)
