@@ -26,6 +26,11 @@ spec:
           command: [qmm-healthcheck]
         periodSeconds: 1
         failureThreshold: 300
+      # A Unix socket has no timeout, so a request half written to a frozen server waits for its end.
+      livenessProbe:
+        exec:
+          command: [qmm-healthcheck]
+        timeoutSeconds: 5
       securityContext: &unprivileged
         allowPrivilegeEscalation: false
         capabilities:

@@ -164,7 +164,9 @@ def test_mistaken_values_are_refused(values, named):
 
 def test_the_sidecar_example(kubectl):
     pod = admit(kubectl, (DEPLOY / "kubernetes/sidecar.yaml").read_text())["Pod"]["spec"]
-    assert pod["initContainers"][0]["restartPolicy"] == "Always"
+    server = pod["initContainers"][0]
+    assert server["restartPolicy"] == "Always"
+    assert server["livenessProbe"]["exec"] == server["startupProbe"]["exec"]
 
 
 @pytest.mark.parametrize(
