@@ -43,7 +43,8 @@ std::map<std::string, std::vector<std::string>>& Repeated() {
 
 QMM_REPEATABLE_FLAG(listen, "HOST:PORT or unix:PATH to serve on; 127.0.0.1:50051 if not given.");
 ABSL_FLAG(std::string, metrics_listen, "", "HOST:PORT for Prometheus's /metrics.");
-ABSL_FLAG(std::string, health_listen, "", "HOST:PORT for gRPC health checks alone, without TLS.");
+ABSL_FLAG(std::string, health_listen, "",
+          "HOST:PORT for gRPC health checks and reflection, without TLS.");
 ABSL_FLAG(std::string, address_file, "", "A file to write the bound addresses to, once ready.");
 
 ABSL_FLAG(std::string, backend, "auto", "auto, cpu, cuda, hip, or a plugin's back end.");
@@ -82,7 +83,7 @@ ABSL_FLAG(absl::Duration, max_connection_age, absl::ZeroDuration(),
           "When clients are asked to reconnect, and so to look for new replicas; 0 is never.");
 ABSL_FLAG(int, max_stream_calls, 256, "Unanswered or unsent calls on one StreamCalls stream.");
 ABSL_FLAG(absl::Duration, stall_timeout, absl::Minutes(1),
-          "How long a reply may stay unread, or an upload silent.");
+          "How long a reply may stay unread, or an upload silent. A full socket is then closed.");
 ABSL_FLAG(absl::Duration, watchdog_timeout, absl::ZeroDuration(),
           "The server exits if a batch runs longer; 0 is 30m on a CPU and 1m on a GPU.");
 

@@ -1,6 +1,7 @@
 #include "client/src/connection.h"
 
 #include <algorithm>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -127,21 +128,37 @@ struct BlockingCall::State {
   bool Await() {
     void* tag = nullptr;
     bool ok = false;
-    if (queue.AsyncNext(&tag, &ok, ToGrpcTime(deadline)) == grpc::CompletionQueue::TIMEOUT) {
-      timed_out = true;
-      context.TryCancel();
-      queue.Next(&tag, &ok);
-    }
+    const auto wait = [&](absl::Time until) {
+      return queue.AsyncNext(&tag, &ok, ToGrpcTime(until)) != grpc::CompletionQueue::TIMEOUT;
+    };
+    if (wait(deadline)) return ok;
+    timed_out = true;
+    context.TryCancel();
+    stuck = !wait(absl::Now() + absl::Seconds(1));
     return ok;
+  }
+
+  // Waits for gRPC to let go of the call, however long that takes.
+  void End() {
+    deadline = absl::InfiniteFuture();
+    if (stuck) Await();
+    if (!std::exchange(finishing, true)) {
+      stream->Finish(&status, this);
+      Await();
+    }
+    queue.Shutdown();
+    Await();
   }
 
   absl::Time deadline;
   grpc::CompletionQueue queue;
   grpc::ClientContext context;
   std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream;
+  grpc::ByteBuffer received;
   grpc::Status status;
   bool started = false;
   bool timed_out = false;
+  bool stuck = false;  // gRPC cannot end a step while a write waits for a frozen server
   bool finishing = false;
   bool ended = false;
 };
@@ -159,18 +176,20 @@ BlockingCall::BlockingCall(const Connection& connection, const char* method, abs
 }
 
 BlockingCall::~BlockingCall() {
-  State& s = *state_;
-  if (!s.ended) {
-    s.context.TryCancel();
+  if (!state_->ended) {
+    state_->context.TryCancel();
+    state_->deadline = absl::Now();
     Finish();
   }
-  s.queue.Shutdown();
-  s.deadline = absl::InfiniteFuture();
-  s.Await();
+  if (state_->stuck) {
+    std::thread([state = std::move(state_)] { state->End(); }).detach();
+  } else {
+    state_->End();
+  }
 }
 
 bool BlockingCall::Write(const Message& message, bool last) {
-  if (!state_->started) return false;
+  if (!state_->started || state_->stuck) return false;
   grpc::WriteOptions options;
   if (last) options.set_last_message();
   state_->stream->Write(ToByteBuffer(message), options, this);
@@ -178,17 +197,16 @@ bool BlockingCall::Write(const Message& message, bool last) {
 }
 
 bool BlockingCall::Read(google::protobuf::MessageLite& reply) {
-  if (!state_->started) return false;
-  grpc::ByteBuffer buffer;
-  state_->stream->Read(&buffer, this);
-  return state_->Await() && Parse(buffer, reply);
+  if (!state_->started || state_->stuck) return false;
+  state_->stream->Read(&state_->received, this);
+  return state_->Await() && Parse(state_->received, reply);
 }
 
 Outcome BlockingCall::Finish() {
   State& s = *state_;
-  if (!std::exchange(s.finishing, true)) s.stream->Finish(&s.status, this);
-  if (!std::exchange(s.ended, true)) s.Await();
-  if (s.timed_out && !s.status.ok()) {
+  if (!s.stuck && !std::exchange(s.finishing, true)) s.stream->Finish(&s.status, this);
+  if (!s.stuck && !std::exchange(s.ended, true)) s.Await();
+  if (s.stuck || (s.timed_out && !s.status.ok())) {
     return {absl::DeadlineExceededError("the server did not answer by the call's deadline")};
   }
   return ToOutcome(s.status, s.context);
@@ -203,6 +221,7 @@ Outcome BlockingCall::FinishWith(google::protobuf::MessageLite& reply) {
 
 bool BlockingCall::HasEnded() {
   State& s = *state_;
+  if (s.stuck) return true;
   if (!std::exchange(s.finishing, true)) s.stream->Finish(&s.status, this);
   void* tag = nullptr;
   bool ok = false;

@@ -1,7 +1,6 @@
 // Everything that a Client owns.
 #pragma once
 
-#include <algorithm>
 #include <condition_variable>
 #include <list>
 #include <memory>
@@ -32,7 +31,7 @@ struct Session {
   const Address address;
   RegionPool regions{options, address};
   Catalog catalog{options, address};
-  CopyCrew copiers{std::min(SpareCores(), 3)};
+  CopyCrew copiers{CopyCrew::HelpersFor(UsableCpus())};
 
   std::mutex mutex;  // guards `calls`, `watching` and `closing`
   std::condition_variable idle;

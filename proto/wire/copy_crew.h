@@ -1,6 +1,7 @@
 // Spreads a large copy over a few threads, as one core moves only a fraction of what memory can.
 #pragma once
 
+#include <algorithm>
 #include <condition_variable>
 #include <cstdint>
 #include <functional>
@@ -20,6 +21,9 @@ class CopyCrew {
   static constexpr int64_t kLargeBytes = 512 << 10;
 
   using CopyPiece = std::function<void(int64_t offset, int64_t bytes)>;
+
+  // One core copies far more slowly than memory can, so half of them take part, up to eight.
+  static int HelpersFor(int cpus) { return cpus < 4 ? 0 : std::min(cpus / 2, 8) - 1; }
 
   explicit CopyCrew(int helpers);
   ~CopyCrew();

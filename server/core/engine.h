@@ -1,7 +1,6 @@
 // Everything that calls share, from the back end up.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <memory>
 
@@ -45,7 +44,7 @@ struct Engine {
   Quota uploads;
   WeightStore weights;
   RegionTable regions;
-  CopyCrew copiers{std::min(UsableCpus() / 4, 3)};
+  CopyCrew copiers{CopyCrew::HelpersFor(UsableCpus())};
   BatchPolicy policy;
   std::unique_ptr<Scheduler> scheduler;
 };

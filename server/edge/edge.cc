@@ -153,11 +153,11 @@ class GrpcEdge final : public Edge {
   void SetUnready(bool alive) override { SetHealth(/*ready=*/false, alive); }
 
   void Tend(TimePoint now) override {
-    site_.live.CancelWaitingSince(now - options_.stall_timeout);
+    const bool stuck = site_.live.CancelWaitingSince(now - options_.stall_timeout);
     if (now < next_socket_look_) return;
     next_socket_look_ =
         now + std::min<Duration>(options_.stall_timeout / 4, std::chrono::seconds(5));
-    full_sockets_->CutOff(now, options_.stall_timeout);
+    stuck ? full_sockets_->CutOff(now, options_.stall_timeout) : full_sockets_->Look(now);
   }
 
   bool Shutdown(TimePoint deadline) override {

@@ -17,6 +17,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/numbers.h"
 #include "server/edge/edge.h"
+#include "server/telemetry/log.h"
 
 namespace qmm::server {
 namespace {
@@ -56,7 +57,7 @@ FullSockets::FullSockets(const std::vector<std::string>& addresses) {
   for (const std::string& address : addresses) names_.insert(NameIn(address));
 }
 
-void FullSockets::CutOff(TimePoint now, Duration patience) {
+void FullSockets::Scan(TimePoint now, std::optional<Duration> patience) {
   const std::map<ino_t, Seen> before = std::exchange(full_, {});
   std::error_code error;
   for (std::filesystem::directory_iterator entry("/proc/self/fd", error), end;
@@ -77,7 +78,10 @@ void FullSockets::CutOff(TimePoint now, Duration patience) {
       seen = earlier->second;
     }
     full_[file.st_ino] = seen;
-    if (now - seen.since >= patience) shutdown(fd, SHUT_RDWR);
+    if (!patience || now - seen.since < *patience) continue;
+    shutdown(fd, SHUT_RDWR);
+    Log(LogLevel::kWarning, "closed a connection whose client stopped reading",
+        {{"unread_bytes", std::to_string(seen.unread_bytes)}});
   }
 }
 

@@ -6,6 +6,7 @@
 #include <sys/types.h>
 
 #include <map>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -20,14 +21,18 @@ class FullSockets {
   // Of the connections to these, as given to gRPC and with the ports that were bound.
   explicit FullSockets(const std::vector<std::string>& addresses);
 
-  // Shuts down those that were full, and no emptier, at every look since `patience` ago.
-  void CutOff(TimePoint now, Duration patience);
+  void Look(TimePoint now) { Scan(now, std::nullopt); }
+  // Looks, and shuts down those that were as full at every look since `patience` ago. One that is
+  // read steadily and refilled at once may seem so too, so first make sure that some call is stuck.
+  void CutOff(TimePoint now, Duration patience) { Scan(now, patience); }
 
  private:
   struct Seen {
     int unread_bytes;
     TimePoint since;
   };
+
+  void Scan(TimePoint now, std::optional<Duration> patience);
 
   std::set<std::string> names_;  // a port, a path, or a NUL and an abstract name
   std::map<ino_t, Seen> full_;

@@ -24,13 +24,18 @@ void LiveCalls::Remove(Member& member) {
   if (draining_ && member.list_->empty()) emptied_.notify_all();
 }
 
-void LiveCalls::CancelWaitingSince(TimePoint time) {
+bool LiveCalls::CancelWaitingSince(TimePoint time) {
   const std::lock_guard lock(mutex_);
+  bool stuck = false;
   for (Member* member : calls_) {
     if (member->waiting_since_.load() > time) continue;
-    member->StopWaitingForClient();
-    member->Cancel();
+    if (std::exchange(member->cancelled_as_stalled_, true)) {
+      stuck = true;
+    } else {
+      member->Cancel();
+    }
   }
+  return stuck;
 }
 
 void LiveCalls::BeginDrain() {

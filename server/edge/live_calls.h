@@ -31,6 +31,7 @@ class LiveCalls {
    private:
     friend class LiveCalls;
     std::atomic<TimePoint> waiting_since_ = TimePoint::max();
+    bool cancelled_as_stalled_ = false;
     std::list<Member*>* list_ = nullptr;
     std::list<Member*>::iterator position_;
   };
@@ -40,7 +41,8 @@ class LiveCalls {
   // Does nothing for one that was never added.
   void Remove(Member& member);
 
-  void CancelWaitingSince(TimePoint time);
+  // Returns whether a call that an earlier round cancelled has still not ended.
+  bool CancelWaitingSince(TimePoint time);
   // Refuses new calls from now on, and waits briefly for as long as they keep coming.
   void BeginDrain();
   // False if calls are left at the deadline.

@@ -121,6 +121,8 @@ TEST_F(ClientTest, EndsWithARequestStuckInAUnixSocket) {
   for (int i = 0; i < 4; ++i) ASSERT_OK(Multiply(large, {.transport = Transport::kUnary}));
   Freeze();
   EXPECT_EQ(Multiply(large, brief).status().code(), StatusCode::kDeadlineExceeded);
+  const PutWeightsRequest upload = FilledWeights("large", 1 << 19, 16, 1);
+  EXPECT_EQ(client_->PutWeights(upload, brief).status().code(), StatusCode::kDeadlineExceeded);
   client_.reset();
   server_->Signal(SIGCONT);
 }

@@ -3,31 +3,33 @@
 import contextlib
 import socket
 import threading
+import time
 
 import pytest
 import wire
-from harness import HOLD, TIMEOUT, Client, connect, ones, product, unix_socket, wait_until
+from harness import HOLD, TIMEOUT, Client, connect, ones, product, sums, unix_socket, wait_until
 
 
 class Relay:
     """Passes one connection on to the server, and its replies back until `frozen` is set."""
 
-    def __init__(self, path, upstream):
+    def __init__(self, path, upstream, pause=0):
         self.frozen = threading.Event()
         self.sockets = [upstream, socket.create_server(str(path), family=socket.AF_UNIX)]
         self.sockets[1].settimeout(TIMEOUT)
-        threading.Thread(target=self.serve, daemon=True).start()
+        threading.Thread(target=self.serve, args=(pause,), daemon=True).start()
 
-    def serve(self):
+    def serve(self, pause):
         upstream, listener = self.sockets
         self.sockets.append(downstream := listener.accept()[0])
         threading.Thread(target=self.pump, args=(downstream, upstream), daemon=True).start()
-        self.pump(upstream, downstream)
+        self.pump(upstream, downstream, pause)
 
-    def pump(self, source, sink):
+    def pump(self, source, sink, pause=0):
         with contextlib.suppress(OSError):
-            while (data := source.recv(1 << 16)) and not self.frozen.is_set():
+            while (data := source.recv(1 << 18)) and not self.frozen.is_set():
                 sink.sendall(data)
+                time.sleep(pause)
 
     def close(self):
         for each in self.sockets:
@@ -57,6 +59,22 @@ def test_its_reply_is_freed_at_the_stall_timeout(start, tmp_path, kind):
     with stuck_reply(start, tmp_path, kind, "--stall_timeout=500ms") as server:
         server.wait_for("qmm_queued_bytes", 0)
         assert server.client.refusal("ScaledGemm", **product(1)) == "OK"
+        wait_until(lambda: "client stopped reading" in server.log())
+
+
+def test_a_client_that_reads_slowly_keeps_its_connection(start, tmp_path):
+    server = start(f"--listen=unix:{tmp_path}/server", "--backend=cpu", "--stall_timeout=2s")
+    server.client.put("wide", ones(4096, 16))
+    window = [("grpc.http2.lookahead_bytes", 64 << 20), ("grpc.http2.bdp_probe", 0)]
+    with contextlib.closing(Relay(tmp_path / "relay", unix_socket(f"{tmp_path}/server"), 0.02)):
+        client = Client(connect(f"unix:{tmp_path}/relay", options=window))
+        request = product(1, rows=32, weights="wide")  # so that the socket is always full
+        calls = [client.start(request) for _ in range(4)]
+        for index in range(100):
+            assert sums(calls[index].result()) == {16}
+            calls.append(client.start(request))
+        client.channel.close()
+    assert "client stopped reading" not in server.log()
 
 
 def test_it_does_not_outlast_the_drain(start, tmp_path):
