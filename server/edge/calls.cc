@@ -95,12 +95,12 @@ class RegionCall final : public LastingCall {
     const Received request(request_);
     if (const absl::Status status = Admit(); !status.ok()) return OnOpened(status, {});
     ServeOpenRegion(site_.api, request.rope(), Describe(),
-                    [self = Share(this)](const absl::Status& status, Reply reply) {
-                      self->OnOpened(status, std::move(reply));
+                    [self = Share(this)](const absl::Status& status, const Reply& reply) {
+                      self->OnOpened(status, reply);
                     });
   }
 
-  void OnOpened(const absl::Status& status, Reply reply) {
+  void OnOpened(const absl::Status& status, const Reply& reply) {
     Lock lock(mutex_);
     if (status.ok()) {
       region_ = reply.owner;
