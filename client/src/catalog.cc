@@ -272,12 +272,27 @@ absl::StatusOr<bool> Catalog::Restore(const std::string& name, const std::string
   QMM_RETURN_IF_ERROR(AskFor(connection, name, absl::Now() + options_.timeout, present).status);
   if (present.digest == upload.digest) return true;
   if (!present.digest.empty() && !upload.superseded.contains(present.digest)) return false;
+  if (WasReplaced(name, upload)) return false;
 
   PutWeightsRequest request = *upload.request;
   request.replace = !present.digest.empty();
   WeightsInfo stored;
   QMM_RETURN_IF_ERROR(Send(connection, request, deadline, stored).status);
   return true;
+}
+
+// Whether some replica has another client's content under the name, and none has this upload.
+bool Catalog::WasReplaced(const std::string& name, const Upload& upload) const {
+  if (address_.single) return false;
+  constexpr absl::Duration kPatience = absl::Seconds(2);  // a replica that is silent has no say
+  bool replaced = false;
+  for (const std::string& replica : address_.ListReplicas()) {
+    WeightsInfo present;
+    AskFor(ConnectTo(replica), name, absl::Now() + kPatience, present);
+    if (present.digest == upload.digest) return false;
+    replaced |= !present.digest.empty() && !upload.superseded.contains(present.digest);
+  }
+  return replaced;
 }
 
 Connection Catalog::ConnectTo(const std::string& replica) const {

@@ -60,6 +60,7 @@ class Catalog {
                        const Deliveries& deliveries, size_t replicas);
   absl::StatusOr<bool> Revert(const std::string& replica, const std::string& name,
                               const std::string& digest, const WeightsInfo& before);
+  bool WasReplaced(const std::string& name, const Upload& upload) const;
   Connection ConnectTo(const std::string& replica) const;
   std::mutex& ChangeMutex(const std::string& name);
   Upload Recall(const std::string& name);

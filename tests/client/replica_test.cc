@@ -102,6 +102,21 @@ TEST_P(ReplicaTest, AReplicaThatMissedAReplacementNeverAnswersFromTheOldMatrix) 
   EXPECT_EQ(ConnectTo(0)->ListWeights().value().at(0).digest, latest.digest);
 }
 
+TEST_P(ReplicaTest, AnUploadThatWasReplacedDoesNotReturnToAnEmptyReplica) {
+  ASSERT_OK(client_->PutWeights(FilledWeights("w", 32, 64, 1)));
+  PutWeightsRequest replacement = FilledWeights("w", 32, 64, 2);
+  replacement.replace = true;
+  for (const int i : {1, 2}) ASSERT_OK(ConnectTo(i)->PutWeights(replacement));
+  ASSERT_OK(ConnectTo(0)->DeleteWeights("w"));
+  EXPECT_TRUE(Eventually([&] {
+    const auto answer =
+        client_->ScaledGemm(Product(Filled({1, 64}, 1), "w"), {.transport = Transport::kUnary});
+    EXPECT_FALSE(answer.ok());
+    return !absl::IsFailedPrecondition(answer.status());  // so it has met the empty replica
+  }));
+  EXPECT_TRUE(ConnectTo(0)->ListWeights().value().empty());
+}
+
 TEST_P(ReplicaTest, UploadsAndDeletionsReachEveryReplica) {
   ASSERT_OK(client_->PutWeights(FilledWeights("w", 32, 64, 1)));
   for (int i = 0; i < 3; ++i) EXPECT_EQ(ConnectTo(i)->ListWeights().value().size(), 1);

@@ -165,7 +165,7 @@ class Catalog:
                 if upload is None:
                     return bool(found) and (digest or self.digest_of(name)) in ("", found)
                 outdated = found != upload.info.digest and (not found or found in upload.superseded)
-                if outdated and upload.content is not None:
+                if outdated and upload.content and not self._was_replaced(upload, deadline):
                     found = self._send(replica, upload.content, bool(found), deadline).digest
                 return found == (digest or upload.info.digest)
 
@@ -180,6 +180,15 @@ class Catalog:
             for connection in self._connections.values():
                 connection.close()
         self._uploads.clear()
+
+    def _was_replaced(self, upload: _Upload, deadline: float) -> bool:
+        """Whether some replica has another client's content under the name, and none has this."""
+        address = self._dialer.address
+        if address.single or not address.listable:
+            return False
+        name = upload.info.name
+        found = set(self._on_replicas(lambda replica: self._digest_on(replica, name, deadline)))
+        return upload.info.digest not in found and bool(found - upload.superseded - {""})
 
     def _change_lock(self, name: str) -> threading.Lock:
         return self._change_locks[hash(name) % len(self._change_locks)]

@@ -108,6 +108,18 @@ def test_an_upload_that_runs_out_of_time_does_not_pass_over_healthy_replicas(sta
         assert [held_by(server) for server in servers[1:]] == [[info]] * 2
 
 
+def test_an_upload_that_was_replaced_does_not_return_to_an_empty_replica(start_server):
+    servers = [start_server() for _ in range(2)]
+    with qmm.Client(listed(servers)) as client:
+        name = put(client, 1).name
+        with qmm.Client(servers[0].address) as first, qmm.Client(servers[1].address) as second:
+            first.delete_weights(name)
+            replacement = put(second, 2)
+        with pytest.raises(qmm.Error, match=r"NOT_FOUND|FAILED_PRECONDITION"):
+            value_of(client)
+    assert [held_by(server) for server in servers] == [[], [replacement]]
+
+
 def test_an_interrupted_upload_is_withdrawn(start_server, monkeypatch):
     servers, send, sends = [start_server() for _ in range(3)], qmm._catalog.Catalog._send, []
 
