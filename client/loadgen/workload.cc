@@ -1,13 +1,12 @@
 #include "client/loadgen/workload.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <set>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "kernels/host/host.h"
 #include "kernels/plugin/status_macros.h"
 
 namespace qmm::loadgen {
@@ -30,8 +29,6 @@ absl::Status CheckFits(const char* what, double bytes, const char* limit_name, u
   return absl::ResourceExhaustedError(
       absl::StrFormat("%s would take %.0f bytes, and %s is %d", what, bytes, limit_name, limit));
 }
-
-int64_t MachineMemory() { return int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE); }
 
 // Leaves room for the copies that are made of one tensor.
 absl::Status CheckTensorFits(const char* what, double bytes) {

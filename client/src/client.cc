@@ -1,7 +1,6 @@
 #include "qmm/client.h"
 
 #include <malloc.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -55,7 +54,7 @@ absl::Status Check(const ClientOptions& options) {
 
 absl::StatusOr<Bytes> AllocatePrivate(size_t size) {
   // The system may grant more than it has, and end the process when that is touched.
-  const size_t machine_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  const size_t machine_bytes = MachineMemory();
   std::byte* data = size <= machine_bytes ? new (std::nothrow) std::byte[size] : nullptr;
   if (data == nullptr) {
     return absl::ResourceExhaustedError(absl::StrCat("cannot allocate ", size, " bytes"));

@@ -13,7 +13,7 @@
 #include "grpcpp/create_channel.h"
 #include "grpcpp/security/credentials.h"
 #include "grpcpp/support/channel_arguments.h"
-#include "grpcpp/support/proto_buffer_reader.h"
+#include "proto/wire/received.h"
 
 namespace qmm::client {
 namespace {
@@ -99,11 +99,6 @@ grpc::ByteBuffer ToByteBuffer(const Message& message) {
     }
   }
   return {slices.data(), slices.size()};
-}
-
-bool Parse(grpc::ByteBuffer& buffer, google::protobuf::MessageLite& message) {
-  grpc::ProtoBufferReader reader(&buffer);
-  return reader.status().ok() && message.ParseFromZeroCopyStream(&reader);
 }
 
 Outcome ToOutcome(const grpc::Status& status, const grpc::ClientContext& context) {
@@ -199,7 +194,7 @@ bool BlockingCall::Write(const Message& message, bool last) {
 bool BlockingCall::Read(google::protobuf::MessageLite& reply) {
   if (!state_->started || state_->stuck) return false;
   state_->stream->Read(&state_->received, this);
-  return state_->Await() && Parse(state_->received, reply);
+  return state_->Await() && ParseBuffer(state_->received, reply);
 }
 
 Outcome BlockingCall::Finish() {

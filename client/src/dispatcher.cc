@@ -5,11 +5,13 @@
 #include <deque>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include "absl/time/clock.h"
 #include "client/src/grpc_support.h"
+#include "proto/wire/received.h"
 #include "proto/wire/skeleton.h"
 #include "proto/wire/stream_limits.h"
 #include "qmm/v1/qmm.pb.h"
@@ -22,23 +24,19 @@ static_assert(int{TaggedCall::kQuantizeFieldNumber} == static_cast<int>(Method::
 static_assert(int{TaggedCall::kRunOpFieldNumber} == static_cast<int>(Method::kRunOp));
 
 // Parses a reply. A large one's tensors stay in gRPC's pieces, for their receiver to gather.
-class Received {
+class ReplyParser {
  public:
   bool Take(grpc::ByteBuffer& buffer, google::protobuf::Message& reply) {
-    if (buffer.Length() < kSmallestSkeletonReply) return Parse(buffer, reply);
-    if (!buffer.Dump(&slices_).ok()) return false;
-    for (const grpc::Slice& slice : slices_) {
-      rope_.Append({reinterpret_cast<const char*>(slice.begin()), slice.size()});
-    }
-    return ParseSkeleton(rope_, reply).ok();
+    if (buffer.Length() < kSmallestSkeletonReply) return ParseBuffer(buffer, reply);
+    const Rope& rope = pieces_.emplace(buffer).rope();
+    return rope.size() > 0 && ParseSkeleton(rope, reply).ok();
   }
-  const Rope* wire() const { return slices_.empty() ? nullptr : &rope_; }
+  const Rope* wire() const { return pieces_ ? &pieces_->rope() : nullptr; }
 
  private:
   static constexpr size_t kSmallestSkeletonReply = 64 << 10;
 
-  std::vector<grpc::Slice> slices_;
-  Rope rope_;
+  std::optional<Received> pieces_;
 };
 
 class UnaryCall {
@@ -80,9 +78,9 @@ class UnaryCall {
     answer.settled =
         answer.retry_after || !(absl::IsUnavailable(status) || absl::IsInternal(status) ||
                                 absl::IsDeadlineExceeded(status));
-    Received received;
-    if (status.ok() && !received.Take(buffer_, *typed_reply_)) answer.status = MalformedReply();
-    answer.wire = received.wire();
+    ReplyParser parser;
+    if (status.ok() && !parser.Take(buffer_, *typed_reply_)) answer.status = MalformedReply();
+    answer.wire = parser.wire();
     buffer_.Clear();
     on_answer_(answer);
   }
@@ -199,8 +197,8 @@ class CallStream : public std::enable_shared_from_this<CallStream> {
 
   void OnRead(bool ok) {
     v1::StreamCallsResponse reply;
-    Received received;
-    if (ok && !received.Take(buffer_, reply)) {
+    ReplyParser parser;
+    if (ok && !parser.Take(buffer_, reply)) {
       ok = false;
       Close();
     }
@@ -221,7 +219,7 @@ class CallStream : public std::enable_shared_from_this<CallStream> {
     for (int i = 0; i < reply.answers_size(); ++i) {
       const auto call = std::move(answered[i]);
       if (!call) continue;
-      call.mapped().dispatch.on_answer(ToAnswer(*reply.mutable_answers(i), received.wire()));
+      call.mapped().dispatch.on_answer(ToAnswer(*reply.mutable_answers(i), parser.wire()));
     }
     if (!more_due) ReadNext();
   }

@@ -22,9 +22,6 @@ void Prepare(grpc::ClientContext& context, const Connection& connection, absl::T
 // Shares the message's larger pieces; copies none of them.
 grpc::ByteBuffer ToByteBuffer(const Message& message);
 
-// Copies each tensor once, from gRPC's pieces into contiguous memory.
-bool Parse(grpc::ByteBuffer& buffer, google::protobuf::MessageLite& message);
-
 // A call that its connection or a stopping server cut off is UNAVAILABLE.
 Outcome ToOutcome(const grpc::Status& status, const grpc::ClientContext& context);
 

@@ -113,6 +113,8 @@ int UsableCpus(const std::string& root) {
   return std::max(1, static_cast<int>(std::min(cpus, CgroupCpuLimit(root).value_or(cpus))));
 }
 
+int64_t MachineMemory() { return int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE); }
+
 int64_t AvailableMemory(const std::string& root) {
   const std::optional<int64_t> kibibytes = Number(root + "/proc/meminfo", 1, "MemAvailable:");
   int64_t least = kibibytes ? *kibibytes * 1024 : sysconf(_SC_AVPHYS_PAGES) * sysconf(_SC_PAGESIZE);

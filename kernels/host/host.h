@@ -14,6 +14,8 @@ std::optional<double> CgroupCpuLimit(const std::string& root = "");
 // rounds down, since a pool that outruns its quota is stopped for the rest of the period.
 int UsableCpus(const std::string& root = "");
 
+int64_t MachineMemory();
+
 // The memory that the machine has available, or that the cgroups' limits leave if that is less.
 int64_t AvailableMemory(const std::string& root = "");
 

@@ -81,10 +81,8 @@ absl::StatusOr<RightOperand> PlanRightOperand(Plan& plan, const std::string& fie
   const absl::StatusOr<WeightStore::Entry> found = plan.engine.weights.Find(b.weights());
   if (!found.ok()) return Prefixed(field + ".weights: ", found.status());
   const ResidentWeights& weights = **found;
-  if (!b.weights_digest().empty() && b.weights_digest() != weights.digest) {
-    return absl::FailedPreconditionError(
-        absl::StrCat(field, ".weights_digest: ", Quoted(weights.name), " has the digest ",
-                     weights.digest, ", not ", Quoted(b.weights_digest())));
+  if (const absl::Status same = CheckDigest(weights, b.weights_digest()); !same.ok()) {
+    return Prefixed(field + ".weights_digest: ", same);
   }
   return RightOperand{*found, {}, weights.format, {weights.rows, weights.cols}};
 }

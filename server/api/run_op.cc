@@ -9,12 +9,6 @@
 namespace qmm::server {
 namespace {
 
-absl::Status CheckDigest(const ResidentWeights& weights, const std::string& wanted) {
-  if (wanted.empty() || wanted == weights.digest) return absl::OkStatus();
-  return absl::FailedPreconditionError(absl::StrCat(Quoted(weights.name), " has the digest ",
-                                                    weights.digest, ", not ", Quoted(wanted)));
-}
-
 // One request to an operation, and the weights that it has been shown.
 class OpCall final : public OpHost {
  public:

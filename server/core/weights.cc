@@ -91,6 +91,12 @@ absl::Status NotFound(std::string_view name) {
 
 }  // namespace
 
+absl::Status CheckDigest(const ResidentWeights& weights, const std::string& wanted) {
+  if (wanted.empty() || wanted == weights.digest) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(Quoted(weights.name), " has the digest ",
+                                                    weights.digest, ", not ", Quoted(wanted)));
+}
+
 int64_t PackedBytesEstimate(Format format, int64_t rows, int64_t cols) {
   const int64_t plain = CodeBytes(format, rows, cols) + ScaleBytes(format, rows, cols);
   const int64_t padded = CodeBytes(format, RoundUp(rows, 64), RoundUp(cols, 128));

@@ -47,6 +47,9 @@ struct ResidentWeights {
   std::shared_ptr<const Weights> packed;
 };
 
+// FAILED_PRECONDITION unless `wanted` is empty or the digest of the weights.
+absl::Status CheckDigest(const ResidentWeights& weights, const std::string& wanted);
+
 // Thread-safe. A call keeps the weights that it found, whatever becomes of their name.
 class WeightStore {
  public:

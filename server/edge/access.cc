@@ -90,7 +90,6 @@ bool IsLocalAddress(std::string_view address) {
                                                     : host == "localhost";
 }
 
-// VERSION-TRACE_ID-PARENT_ID-FLAGS, of 2, 32, 16 and 2 digits.
 std::vector<std::string> UnguardedAddresses(std::vector<std::string> listen, bool tls,
                                             const Tokens& tokens) {
   if (tls || tokens.guard_every_call()) return {};
@@ -98,6 +97,7 @@ std::vector<std::string> UnguardedAddresses(std::vector<std::string> listen, boo
   return listen;
 }
 
+// VERSION-TRACE_ID-PARENT_ID-FLAGS, of 2, 32, 16 and 2 digits.
 std::string_view TraceId(std::string_view traceparent) {
   if (traceparent.size() < 55 || traceparent[2] != '-' || traceparent[35] != '-') return {};
   const std::string_view id = traceparent.substr(3, 32);

@@ -68,7 +68,7 @@ class UploadCall final : public ServiceCall {
       return status.ok() ? Read() : upload_->Abandon(status);
     }
     // A read fails alike at the end of the stream and of the call, and OnCancel may come later.
-    if (cancelled_ || grpc_call_failed_before_recv_message(context_.c_call()) != 0) {
+    if (*cancelled_ || grpc_call_failed_before_recv_message(context_.c_call()) != 0) {
       return upload_->Abandon(absl::CancelledError("the upload was abandoned"));
     }
     upload_->Commit();

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "google/protobuf/wrappers.pb.h"
-#include "grpcpp/support/proto_buffer_reader.h"
+#include "proto/wire/received.h"
 
 namespace qmm::server {
 namespace {
@@ -24,9 +24,8 @@ grpc::ByteBuffer Encode(ServingStatus status) {
 }
 
 std::optional<std::string> ServiceIn(grpc::ByteBuffer& message) {
-  grpc::ProtoBufferReader reader(&message);
   HealthRequest request;
-  if (!reader.status().ok() || !request.ParseFromZeroCopyStream(&reader)) return std::nullopt;
+  if (!ParseBuffer(message, request)) return std::nullopt;
   return request.value();
 }
 
@@ -65,7 +64,7 @@ class Health::Probe final : public ServerCall {
     const std::lock_guard lock(health_.mutex_);
     if (health_.serving_.contains(*name)) name_ = std::move(name);
     if (context_.method() == kWatch) {
-      if (cancelled_) return;
+      if (*cancelled_) return;
       health_.watches_.insert(Share(this));
       return Report();
     }

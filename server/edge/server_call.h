@@ -49,7 +49,8 @@ class ServerCall : public std::enable_shared_from_this<ServerCall> {
 
   grpc::ServerCompletionQueue& queue_;
   grpc::GenericServerContext context_;
-  std::atomic<bool> cancelled_ = false;
+  // A job may outlast its answer, and must not keep the RPC, so the flag has a life of its own.
+  const std::shared_ptr<std::atomic<bool>> cancelled_ = std::make_shared<std::atomic<bool>>();
 
  private:
   void Arrive(bool ok) {
@@ -60,7 +61,7 @@ class ServerCall : public std::enable_shared_from_this<ServerCall> {
 
   void Done(bool /*ok*/) {
     if (!context_.IsCancelled()) return;
-    cancelled_ = true;
+    *cancelled_ = true;
     OnCancel();
   }
 

@@ -1,16 +1,16 @@
 // What the RPCs of the qmm service have in common: access, deadlines, errors and draining.
 #pragma once
 
-#include <atomic>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
 #include <utility>
 
+#include "proto/wire/received.h"
 #include "server/core/errors.h"
 #include "server/edge/calls.h"
-#include "server/edge/messages.h"
+#include "server/edge/outgoing.h"
 
 namespace qmm::server {
 
@@ -38,9 +38,8 @@ class ServiceCall : public ServerCall, public LiveCalls::Member {
     site_.api.telemetry.RecordCall({rpc_, trace_id_}, failure);
   }
 
-  // A job may outlast its answer, and must not keep the RPC, so the flag has a life of its own.
   Caller Describe() const {
-    Caller caller = {.cancelled = abandoned_, .trace_id = trace_id_};
+    Caller caller = {.cancelled = cancelled_, .trace_id = trace_id_};
     if (const auto due = context_.deadline(); due != std::chrono::system_clock::time_point::max()) {
       caller.deadline = Clock::now() + (due - std::chrono::system_clock::now());
     }
@@ -49,8 +48,6 @@ class ServiceCall : public ServerCall, public LiveCalls::Member {
     }
     return caller;
   }
-
-  void OnCancel() override { *abandoned_ = true; }
 
   void* Ending() { return finish_.Tag(Share(this)); }
 
@@ -87,7 +84,6 @@ class ServiceCall : public ServerCall, public LiveCalls::Member {
   void OnFinish(bool /*ok*/) { site_.live.Remove(*this); }
 
   std::string trace_id_;
-  const std::shared_ptr<std::atomic<bool>> abandoned_ = std::make_shared<std::atomic<bool>>();
   Completion<ServiceCall, &ServiceCall::OnFinish> finish_;
 };
 
@@ -108,10 +104,7 @@ class LastingCall : public ServiceCall {
     Advance(lock);
   }
 
-  void OnCancel() final {
-    ServiceCall::OnCancel();
-    Close(absl::CancelledError("the call was cancelled"));
-  }
+  void OnCancel() final { Close(absl::CancelledError("the call was cancelled")); }
 
   // Needs the lock.
   template <typename Stream>

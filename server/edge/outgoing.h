@@ -1,5 +1,4 @@
-// Messages cross gRPC as raw byte buffers, so that tensors are never copied into or out of
-// protobuf.
+// Replies go to gRPC as raw byte buffers, so that tensors are never copied into protobuf.
 #pragma once
 
 #include <memory>
@@ -9,24 +8,6 @@
 #include "proto/wire/rope.h"
 
 namespace qmm::server {
-
-// Takes over a message's slices, so that gRPC gets its memory back as soon as they are staged
-// rather than when the call ends.
-class Received {
- public:
-  explicit Received(grpc::ByteBuffer& message) {
-    if (!message.Dump(&slices_).ok()) return;
-    message.Clear();
-    for (const grpc::Slice& slice : slices_) {
-      rope_.Append({reinterpret_cast<const char*>(slice.begin()), slice.size()});
-    }
-  }
-  const Rope& rope() const { return rope_; }
-
- private:
-  std::vector<grpc::Slice> slices_;
-  Rope rope_;
-};
 
 // A reply as gRPC sends it. The slices of its tensors point at their pinned memory, and keep it
 // leased until they are sent.
