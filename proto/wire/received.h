@@ -21,15 +21,21 @@ inline bool ParseBuffer(grpc::ByteBuffer& buffer, google::protobuf::MessageLite&
 class Received {
  public:
   explicit Received(grpc::ByteBuffer& message) {
-    if (!message.Dump(&slices_).ok()) return;
-    message.Clear();
+    buffer_.Swap(&message);
+    if (!buffer_.Dump(&slices_).ok()) return;
     for (const grpc::Slice& slice : slices_) {
       rope_.Append({reinterpret_cast<const char*>(slice.begin()), slice.size()});
     }
   }
+  Received(const Received&) = delete;
+  Received& operator=(const Received&) = delete;
+
   const Rope& rope() const { return rope_; }
 
  private:
+  // Outlives the slices, so that it is what frees their memory. At the resource quota that wakes
+  // gRPC's reclaimer, which in 1.51 crashes without the context that only a buffer's end sets up.
+  grpc::ByteBuffer buffer_;
   std::vector<grpc::Slice> slices_;
   Rope rope_;
 };

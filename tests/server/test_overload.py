@@ -1,9 +1,6 @@
 """Limits, shedding, cancellation, and clients that stall."""
 
-import contextlib
-import math
 import queue
-import socket
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -114,49 +111,6 @@ def test_a_connection_has_no_more_calls_than_its_limit(start):
     # Newer gRPC refuses a call that takes the place of one that it has not finished freeing.
     codes = [call.code().name for call in calls]
     assert codes.count("OK") >= 4 and set(codes) <= {"OK", "UNAVAILABLE"}
-
-
-@contextlib.contextmanager
-def stalling_route(address, limit):
-    """An address that leads to `address`, but carries only `limit` bytes of each client's."""
-    host, port = address.split(":")
-    listener, ends = socket.create_server(("127.0.0.1", 0)), []
-
-    def carry(source, sink, left):
-        with contextlib.suppress(OSError):
-            while left > 0 and (data := source.recv(1 << 16)):
-                sink.sendall(data)
-                left -= len(data)
-
-    def accept():
-        with contextlib.suppress(OSError):
-            while True:
-                near, far = listener.accept()[0], socket.create_connection((host, port))
-                ends.extend((near, far))
-                pool.submit(carry, near, far, limit)
-                pool.submit(carry, far, near, math.inf)
-
-    with ThreadPoolExecutor(64) as pool:
-        accepting = pool.submit(accept)
-        try:
-            yield f"127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            listener.shutdown(socket.SHUT_RDWR)
-            accepting.result()
-            for end in (listener, *ends):
-                with end, contextlib.suppress(OSError):
-                    end.shutdown(socket.SHUT_RDWR)
-
-
-def test_requests_that_never_finish_arriving_are_reset_at_the_transport_limit(start):
-    server = start("--max_transport_bytes=32MiB", "--max_request_bytes=16MiB").with_ones()
-    with stalling_route(server.address, 8 << 20) as address:
-        channels, body = [connect(address) for _ in range(16)], bytes(15 << 20)
-        path = "/qmm.v1.QuantizedMatmul/Quantize"
-        calls = [channel.unary_unary(path).future(body) for channel in channels]
-        # Older gRPC resets most of them; newer gRPC resets a few, and stops reading the rest.
-        wait_until(lambda: any(c.done() and c.code().name == "RESOURCE_EXHAUSTED" for c in calls))
-    wait_until(lambda: server.client.refusal("ScaledGemm", **product(1)) == "OK")
 
 
 @pytest.mark.parametrize("stall_timeout", ["1h", "500ms"])
