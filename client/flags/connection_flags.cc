@@ -13,7 +13,22 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/plugin/status_macros.h"
 
-ABSL_FLAG(std::string, server, "",
+namespace {
+
+std::string Environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+// The flag's default, so that an empty --server is refused and reaches no other server.
+std::string DefaultServer() {
+  const std::string address = Environment("QMM_SERVER");
+  return address.empty() ? qmm::ClientOptions().address : address;
+}
+
+}  // namespace
+
+ABSL_FLAG(std::string, server, DefaultServer(),
           "HOST:PORT, unix:PATH, or replicas as IP:PORT,IP:PORT or a DNS name; by default "
           "$QMM_SERVER, or else 127.0.0.1:50051");
 ABSL_FLAG(bool, tls, false, "Connect with TLS; the other --tls_ flags imply it");
@@ -49,18 +64,11 @@ absl::StatusOr<std::string> ReadFlagFile(const absl::Flag<std::string>& flag) {
   return text;
 }
 
-std::string Environment(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
-
 }  // namespace
 
 absl::StatusOr<ClientOptions> ClientOptionsFromFlags() {
   ClientOptions options;
-  std::string address = absl::GetFlag(FLAGS_server);
-  if (address.empty()) address = Environment("QMM_SERVER");
-  if (!address.empty()) options.address = address;
+  options.address = absl::GetFlag(FLAGS_server);
 
   TlsOptions tls = {.server_name = absl::GetFlag(FLAGS_tls_server_name)};
   QMM_ASSIGN_OR_RETURN(tls.root_certificates, ReadFlagFile(FLAGS_tls_ca));

@@ -123,6 +123,12 @@ def test_misuse(cli, words, cause):
     assert cause in cli.fails(*words.split(), code=2)
 
 
+def test_an_empty_server_does_not_mean_the_default(cli, monkeypatch):
+    monkeypatch.setenv("QMM_SERVER", cli.address)
+    result = cli.run("ls", "--server=")
+    assert result.returncode != 0 and 'address "": expected HOST:PORT' in result.stderr
+
+
 def test_names_cannot_drive_the_terminal(cli, tmp_path):
     path = save(tmp_path / "m.safetensors", {"é\x1b[2J\n\x9b": W})
     assert "é\\x1b[2J\\x0a\\u009b" in cli("put", path, "--format=fp8_row", "--dry_run")
