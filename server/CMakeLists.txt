@@ -25,7 +25,7 @@ qmm_library(qmm_server_access SOURCES edge/access.cc DEPS qmm_server_core)
 
 qmm_library(qmm_server_edge
   SOURCES edge/calls.cc edge/edge.cc edge/full_sockets.cc edge/handoff.cc edge/health.cc
-          edge/live_calls.cc edge/stream_call.cc
+          edge/live_calls.cc edge/stream_call.cc edge/upload_calls.cc
   DEPS qmm_server_access qmm_server_api qmm_server_tuning qmm_event_loop qmm_grpc
        gRPC::grpc++_reflection)
 

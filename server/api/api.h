@@ -67,4 +67,18 @@ class Upload {
   virtual void Abandon(const absl::Status& why) = 0;
 };
 
+// One StageWeights call. Not thread-safe. Unless it is committed, it ends with Abandon.
+class TwoStepUpload {
+ public:
+  enum class Progress { kArriving, kStaging, kCommitted };
+
+  // `respond` is told that the weights are staged, or why they will not be. After kStaging, wait
+  // for it before doing anything else.
+  static std::unique_ptr<TwoStepUpload> Start(const Api& api, Caller caller, Respond respond);
+  virtual ~TwoStepUpload() = default;
+
+  virtual absl::StatusOr<Progress> Add(const Rope& message) = 0;
+  virtual void Abandon(const absl::Status& why) = 0;
+};
+
 }  // namespace qmm::server

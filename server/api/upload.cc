@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <functional>
 #include <memory>
 #include <utility>
 
@@ -15,16 +16,17 @@
 namespace qmm::server {
 namespace {
 
-// Fresh pages, which take memory only as bytes arrive and go back to the system afterwards.
-absl::StatusOr<Lease> MapUpload(Quota& quota, int64_t bytes) {
+absl::StatusOr<Quota::Share> AdmitUpload(Quota& quota, int64_t bytes) {
   if (bytes > quota.limit()) {
     return absl::ResourceExhaustedError(absl::StrCat(
         "weights: the upload takes ", bytes, " bytes, and --max_upload_bytes is ", quota.limit()));
   }
-  const Quota::Share share = quota.Take(bytes);
-  if (!share) {
-    return ShedError({ShedReason::kBytes, kDefaultRetryAfter}, "uploads fill --max_upload_bytes");
-  }
+  if (Quota::Share share = quota.Take(bytes)) return share;
+  return ShedError({ShedReason::kBytes, kDefaultRetryAfter}, "uploads fill --max_upload_bytes");
+}
+
+// Fresh pages, which take memory only as bytes arrive and go back to the system afterwards.
+absl::StatusOr<Lease> MapUpload(int64_t bytes, const Quota::Share& share) {
   void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (data == MAP_FAILED) return absl::ErrnoToStatus(errno, "allocating the upload");
   return Lease(static_cast<std::byte*>(data), [bytes, share](std::byte* p) { munmap(p, bytes); });
@@ -36,13 +38,21 @@ bool DescribesWeights(const v1::PutWeightsRequest& message) {
          !message.weights().quantized().shape().empty() || !message.bias().shape().empty();
 }
 
-class StagedUpload final : public Upload {
+// Gathers an upload's messages, and then has a stream check and pack the weights.
+class Intake {
  public:
-  StagedUpload(const Api& api, std::shared_ptr<Call> call) : api_(api), call_(std::move(call)) {}
+  // Runs on that stream's thread. The share is the upload's, of --max_upload_bytes.
+  using OnStaged = std::function<absl::Status(const WeightStore::Staged&, const Quota::Share&)>;
 
-  absl::Status Add(const Rope& bytes) override {
-    v1::PutWeightsRequest message;
-    QMM_RETURN_IF_ERROR(ParseSkeleton(bytes, message));
+  Intake(const Api& api, Rpc rpc, Caller caller, Respond respond, OnStaged on_staged)
+      : api_(api),
+        call_(std::make_shared<Call>(api.telemetry, rpc, std::move(caller), std::move(respond))),
+        on_staged_(std::move(on_staged)) {}
+
+  // Until Submit or Fail, which are the last use.
+  bool open() const { return call_ != nullptr; }
+
+  absl::Status Add(const v1::PutWeightsRequest& message, const Rope& bytes) {
     if (!std::exchange(started_, true)) return Begin(message, bytes);
     if (DescribesWeights(message)) {
       return Invalid("weights",
@@ -55,12 +65,12 @@ class StagedUpload final : public Upload {
     return Append("bias.values", message.bias().values(), bytes);
   }
 
-  void Commit() override {
+  void Submit() {
     const absl::Status complete = CheckComplete();
     SubmitOrFail(api_, std::move(call_), complete);
   }
 
-  void Abandon(const absl::Status& why) override { SubmitOrFail(api_, std::move(call_), why); }
+  void Fail(const absl::Status& why) { SubmitOrFail(api_, std::move(call_), why); }
 
  private:
   struct Part {
@@ -89,21 +99,25 @@ class StagedUpload final : public Upload {
     QMM_RETURN_IF_ERROR(engine.weights.CheckRoom(
         message.name(), PackedBytesEstimate(stored.format, stored.rows, stored.cols)));
 
-    QMM_ASSIGN_OR_RETURN(const Lease memory, MapUpload(engine.uploads, plan.layout.bytes()));
+    QMM_ASSIGN_OR_RETURN(const Quota::Share share,
+                         AdmitUpload(engine.uploads, plan.layout.bytes()));
+    QMM_ASSIGN_OR_RETURN(const Lease memory, MapUpload(plan.layout.bytes(), share));
     call_->Hold(memory);
     plan.layout.Bind(memory.get(), Memory::kHost, bytes);
     for (const auto& [field, target, size, received] : plan.layout.arrivals()) {
       parts_.push_back({field, static_cast<std::byte*>(target->data), size, received.size});
     }
 
+    // On the wire, StageWeights has the same response.
     const auto response = std::make_shared<v1::PutWeightsResponse>();
     call_->bytes = kSlowJobBytes;
-    call_->work = [&engine, response, name = message.name(), input, activations,
+    call_->work = [&engine, response, share, on_staged = std::move(on_staged_),
+                   name = message.name(), input, activations,
                    replace = message.replace()](Stream& stream) -> absl::Status {
-      QMM_ASSIGN_OR_RETURN(const WeightStore::Entry entry,
-                           engine.weights.Put(stream, name, input, activations, replace));
-      Describe(*entry, *response->mutable_weights());
-      return absl::OkStatus();
+      QMM_ASSIGN_OR_RETURN(const WeightStore::Staged staged,
+                           engine.weights.Stage(stream, name, input, activations, replace));
+      Describe(*staged.weights, *response->mutable_weights());
+      return on_staged(staged, share);
     };
     call_->make_reply = [response](const JobStats&) { return SerializeSkeleton(*response); };
     return absl::OkStatus();
@@ -136,16 +150,88 @@ class StagedUpload final : public Upload {
 
   const Api& api_;
   std::shared_ptr<Call> call_;
+  OnStaged on_staged_;
   bool started_ = false;
   std::vector<Part> parts_;
+};
+
+class DirectUpload final : public Upload {
+ public:
+  DirectUpload(const Api& api, Caller caller, Respond respond)
+      : intake_(
+            api, Rpc::kPutWeights, std::move(caller), std::move(respond),
+            [&store = api.engine.weights](const WeightStore::Staged& staged, const Quota::Share&) {
+              return store.Commit(staged).status();
+            }) {}
+
+  absl::Status Add(const Rope& bytes) override {
+    v1::PutWeightsRequest message;
+    QMM_RETURN_IF_ERROR(ParseSkeleton(bytes, message));
+    return intake_.Add(message, bytes);
+  }
+
+  void Commit() override { intake_.Submit(); }
+  void Abandon(const absl::Status& why) override { intake_.Fail(why); }
+
+ private:
+  Intake intake_;
+};
+
+class StagingUpload final : public TwoStepUpload {
+ public:
+  StagingUpload(const Api& api, Caller caller, Respond respond)
+      : store_(api.engine.weights),
+        intake_(api, Rpc::kStageWeights, std::move(caller), std::move(respond),
+                [held = held_](const WeightStore::Staged& staged, const Quota::Share& share) {
+                  *held = {staged, share};
+                  return absl::OkStatus();
+                }) {}
+
+  absl::StatusOr<Progress> Add(const Rope& bytes) override {
+    v1::StageWeightsRequest message;
+    QMM_RETURN_IF_ERROR(ParseSkeleton(bytes, message));
+    if (!intake_.open()) {
+      if (!message.has_commit())
+        return Invalid("step", "expected commit, as the weights are staged");
+      const std::shared_ptr<const Held> held = std::move(held_);
+      QMM_RETURN_IF_ERROR(store_.Commit(held->staged).status());
+      return Progress::kCommitted;
+    }
+    if (message.has_stage()) {
+      intake_.Submit();
+      return Progress::kStaging;
+    }
+    if (!message.has_part()) return Invalid("step", "expected part or stage");
+    QMM_RETURN_IF_ERROR(intake_.Add(message.part(), bytes));
+    return Progress::kArriving;
+  }
+
+  void Abandon(const absl::Status& why) override {
+    held_.reset();
+    if (intake_.open()) intake_.Fail(why);
+  }
+
+ private:
+  struct Held {
+    WeightStore::Staged staged;
+    Quota::Share share;  // bounds the replacements that wait beside what they replace
+  };
+
+  WeightStore& store_;
+  std::shared_ptr<Held> held_ =
+      std::make_shared<Held>();  // shared with a job that may outlast this
+  Intake intake_;
 };
 
 }  // namespace
 
 std::unique_ptr<Upload> Upload::Start(const Api& api, Caller caller, Respond respond) {
-  return std::make_unique<StagedUpload>(
-      api, std::make_shared<Call>(api.telemetry, Rpc::kPutWeights, std::move(caller),
-                                  std::move(respond)));
+  return std::make_unique<DirectUpload>(api, std::move(caller), std::move(respond));
+}
+
+std::unique_ptr<TwoStepUpload> TwoStepUpload::Start(const Api& api, Caller caller,
+                                                    Respond respond) {
+  return std::make_unique<StagingUpload>(api, std::move(caller), std::move(respond));
 }
 
 }  // namespace qmm::server

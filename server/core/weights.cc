@@ -157,6 +157,14 @@ absl::StatusOr<WeightStore::Entry> WeightStore::Put(Stream& stream, const std::s
                                                     const WeightsInput& input,
                                                     const QuantizeOptions& activations,
                                                     bool replace) {
+  QMM_ASSIGN_OR_RETURN(const Staged staged, Stage(stream, name, input, activations, replace));
+  return Commit(staged);
+}
+
+absl::StatusOr<WeightStore::Staged> WeightStore::Stage(Stream& stream, const std::string& name,
+                                                       const WeightsInput& input,
+                                                       const QuantizeOptions& activations,
+                                                       bool replace) {
   if (input.bias != nullptr) QMM_RETURN_IF_ERROR(CheckBias(*input.bias));
   const absl::StatusOr<WeightsSource> source = PrepareWeights(stream, input);
   if (!source.ok()) return Prefixed("weights.", source.status());
@@ -165,10 +173,9 @@ absl::StatusOr<WeightStore::Entry> WeightStore::Put(Stream& stream, const std::s
       ResidentWeights{name, matrix.format, matrix.rows, matrix.cols, source->bias.has_value(),
                       activations, Digest(*source, activations)});
 
-  Entry other;  // declared before the lock, so that replaced weights are freed after it
   std::unique_lock lock(mutex_);
-  QMM_ASSIGN_OR_RETURN(other, FindSame(*weights, replace));
-  if (other) return other;
+  QMM_ASSIGN_OR_RETURN(const Entry same, FindSame(*weights, replace));
+  if (same) return Staged{same, replace, Reserve(*same)};
   QMM_RETURN_IF_ERROR(
       CheckBytes(name, PackedBytesEstimate(matrix.format, matrix.rows, matrix.cols)));
   lock.unlock();
@@ -176,12 +183,19 @@ absl::StatusOr<WeightStore::Entry> WeightStore::Put(Stream& stream, const std::s
   QMM_ASSIGN_OR_RETURN(weights->packed, stream.PackWeights(*source));
 
   lock.lock();
-  QMM_ASSIGN_OR_RETURN(other, FindSame(*weights, replace));
-  if (other) return other;
   QMM_RETURN_IF_ERROR(CheckBytes(name, weights->packed->device_bytes()));
-  other = std::exchange(entries_[name], weights);
-  bytes_ += weights->packed->device_bytes() - (other ? other->packed->device_bytes() : 0);
-  return weights;
+  return Staged{weights, replace, Reserve(*weights)};
+}
+
+absl::StatusOr<WeightStore::Entry> WeightStore::Commit(const Staged& staged) {
+  const ResidentWeights& weights = *staged.weights;
+  Entry other;  // declared before the lock, so that replaced weights are freed after it
+  const std::lock_guard lock(mutex_);
+  QMM_ASSIGN_OR_RETURN(other, FindSame(weights, staged.replace));
+  if (other) return other;
+  bytes_ += weights.packed->device_bytes() - BytesOf(weights.name);
+  other = std::exchange(entries_[weights.name], staged.weights);
+  return staged.weights;
 }
 
 absl::StatusOr<WeightStore::Entry> WeightStore::Find(std::string_view name) {
@@ -230,13 +244,30 @@ absl::StatusOr<WeightStore::Entry> WeightStore::FindSame(const ResidentWeights& 
                                   " holds other weights; set `replace` to replace them");
 }
 
-absl::Status WeightStore::CheckBytes(std::string_view name, int64_t bytes) const {
+int64_t WeightStore::BytesOf(std::string_view name) const {
   const auto found = entries_.find(name);
-  const int64_t replaced = found == entries_.end() ? 0 : found->second->packed->device_bytes();
-  const int64_t left = max_bytes_ - bytes_ + replaced;
+  return found == entries_.end() ? 0 : found->second->packed->device_bytes();
+}
+
+// A name takes the room of the largest weights that it holds or may be about to.
+absl::Status WeightStore::CheckBytes(std::string_view name, int64_t bytes) const {
+  int64_t left = max_bytes_ - bytes_ + BytesOf(name);
+  for (const auto& [other, sizes] : staged_bytes_) {
+    if (other != name) left -= std::max<int64_t>(*sizes.rbegin() - BytesOf(other), 0);
+  }
   if (bytes <= left) return absl::OkStatus();
   return absl::ResourceExhaustedError(absl::StrCat("weights: ", bytes, " bytes are needed, and ",
                                                    left, " are left of --max_resident_bytes"));
+}
+
+std::shared_ptr<void> WeightStore::Reserve(const ResidentWeights& weights) {
+  const auto sizes = staged_bytes_.try_emplace(weights.name).first;
+  const auto size = sizes->second.insert(weights.packed->device_bytes());
+  return {this, [sizes, size](WeightStore* store) {
+            const std::lock_guard lock(store->mutex_);
+            sizes->second.erase(size);
+            if (sizes->second.empty()) store->staged_bytes_.erase(sizes);
+          }};
 }
 
 }  // namespace qmm::server

@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -55,6 +56,13 @@ class WeightStore {
  public:
   using Entry = std::shared_ptr<const ResidentWeights>;
 
+  // Weights that are ready for their name, which has room for them for as long as this lives.
+  struct Staged {
+    Entry weights;
+    bool replace = false;
+    std::shared_ptr<void> room;
+  };
+
   explicit WeightStore(int64_t max_bytes) : max_bytes_(max_bytes) {}
 
   // The checks of Put that need only a name and a size, for refusing an upload at its start.
@@ -62,6 +70,10 @@ class WeightStore {
   // Changes nothing unless it succeeds. Putting the same content again is always fine.
   absl::StatusOr<Entry> Put(Stream& stream, const std::string& name, const WeightsInput& input,
                             const QuantizeOptions& activations, bool replace);
+  // Put in two steps. Commit fails only without `replace`, if the name has been taken meanwhile.
+  absl::StatusOr<Staged> Stage(Stream& stream, const std::string& name, const WeightsInput& input,
+                               const QuantizeOptions& activations, bool replace);
+  absl::StatusOr<Entry> Commit(const Staged& staged);
 
   absl::StatusOr<Entry> Find(std::string_view name);
   absl::Status Delete(std::string_view name);
@@ -72,14 +84,17 @@ class WeightStore {
   int64_t max_bytes() const { return max_bytes_; }
 
  private:
-  // These two need the lock. The first returns what is there if it has this digest, else null.
+  // These need the lock. The first returns what is there if it has this digest, else null.
   absl::StatusOr<Entry> FindSame(const ResidentWeights& weights, bool replace) const;
+  int64_t BytesOf(std::string_view name) const;
   absl::Status CheckBytes(std::string_view name, int64_t bytes) const;
+  std::shared_ptr<void> Reserve(const ResidentWeights& weights);
 
   const int64_t max_bytes_;
   std::mutex mutex_;  // guards the rest
   std::map<std::string, Entry, std::less<>> entries_;
   int64_t bytes_ = 0;
+  std::map<std::string, std::multiset<int64_t>> staged_bytes_;  // by name
 };
 
 }  // namespace qmm::server

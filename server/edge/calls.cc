@@ -3,9 +3,9 @@
 #include <memory>
 #include <utility>
 
-#include "grpc/grpc.h"
 #include "server/edge/service_call.h"
 #include "server/edge/stream_call.h"
+#include "server/edge/upload_calls.h"
 
 namespace qmm::server {
 namespace {
@@ -39,45 +39,6 @@ class UnaryCall final : public ServiceCall {
   const Requester requester_;
   ByteBuffer request_;
   Responder responder_{&context_};
-};
-
-class UploadCall final : public ServiceCall {
- public:
-  UploadCall(Inlet inlet, Site& site) : ServiceCall(inlet, site, Rpc::kPutWeights) {}
-
- private:
-  void Request(void* tag) override {
-    site_.service.RequestPutWeights(&context_, &reader_, &queue_, &queue_, tag);
-  }
-
-  void OnArrival() override {
-    if (const absl::Status status = Admit(); !status.ok()) return RespondWith(reader_)(status, {});
-    upload_ = Upload::Start(site_.api, Describe(), RespondWith(reader_));
-    Read();
-  }
-
-  void Read() {
-    StartWaitingForClient();
-    reader_.Read(&message_, read_.Tag(Share(this)));
-  }
-
-  void OnRead(bool ok) {
-    StopWaitingForClient();
-    if (ok) {
-      const absl::Status status = upload_->Add(Received(message_).rope());
-      return status.ok() ? Read() : upload_->Abandon(status);
-    }
-    // A read fails alike at the end of the stream and of the call, and OnCancel may come later.
-    if (*cancelled_ || grpc_call_failed_before_recv_message(context_.c_call()) != 0) {
-      return upload_->Abandon(absl::CancelledError("the upload was abandoned"));
-    }
-    upload_->Commit();
-  }
-
-  grpc::ServerAsyncReader<ByteBuffer, ByteBuffer> reader_{&context_};
-  ByteBuffer message_;
-  std::unique_ptr<Upload> upload_;
-  Completion<UploadCall, &UploadCall::OnRead> read_;
 };
 
 class RegionCall final : public LastingCall {
@@ -150,9 +111,10 @@ void ServeCalls(Inlet inlet, Site& site, int threads) {
       Await<UnaryCall>(inlet, site, rpc, requester);
     }
   }
-  Await<UploadCall>(inlet, site);
   Await<RegionCall>(inlet, site);
-  ServerCall::Await([inlet, &site] { return MakeStreamCall(inlet, site); });
+  for (const auto make : {MakeStreamCall, MakeUploadCall, MakeStageCall}) {
+    ServerCall::Await([make, inlet, &site] { return make(inlet, site); });
+  }
 }
 
 }  // namespace qmm::server

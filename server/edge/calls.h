@@ -19,8 +19,8 @@ using RawService =
     Rpcs::WithRawMethod_ScaledGemm<Rpcs::WithRawMethod_MultiGemm<
     Rpcs::WithRawMethod_RunOp<Rpcs::WithRawMethod_StreamCalls<
     Rpcs::WithRawMethod_OpenRegion<Rpcs::WithRawMethod_PutWeights<
-    Rpcs::WithRawMethod_ListWeights<Rpcs::WithRawMethod_DeleteWeights<
-    Rpcs::WithRawMethod_GetServerInfo<Rpcs::Service>>>>>>>>>>>;
+    Rpcs::WithRawMethod_StageWeights<Rpcs::WithRawMethod_ListWeights<
+    Rpcs::WithRawMethod_DeleteWeights<Rpcs::WithRawMethod_GetServerInfo<Rpcs::Service>>>>>>>>>>>>;
 // clang-format on
 
 // What all calls share. It outlives them.

@@ -27,8 +27,7 @@ class ServiceCall : public ServerCall, public LiveCalls::Member {
   // The first step of OnArrival.
   absl::Status Admit() {
     trace_id_ = TraceId(Header("traceparent"));
-    absl::Status status = site_.tokens.Check(
-        Header("authorization"), rpc_ == Rpc::kPutWeights || rpc_ == Rpc::kDeleteWeights);
+    absl::Status status = site_.tokens.Check(Header("authorization"), ChangesWeights(rpc_));
     if (status.ok() && !site_.live.Add(*this)) status = ShuttingDown();
     if (!status.ok()) Record(status);
     return status;

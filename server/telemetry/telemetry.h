@@ -25,15 +25,19 @@ enum class Rpc {
   kStreamCalls,
   kOpenRegion,
   kPutWeights,
+  kStageWeights,
   kListWeights,
   kDeleteWeights,
   kGetServerInfo,
 };
 inline constexpr std::array kRpcNames = {
-    "Quantize",   "Dequantize", "ScaledGemm",  "MultiGemm",     "RunOp",        "StreamCalls",
-    "OpenRegion", "PutWeights", "ListWeights", "DeleteWeights", "GetServerInfo"};
+    "Quantize",   "Dequantize", "ScaledGemm",   "MultiGemm",   "RunOp",         "StreamCalls",
+    "OpenRegion", "PutWeights", "StageWeights", "ListWeights", "DeleteWeights", "GetServerInfo"};
 
 constexpr bool IsCompute(Rpc rpc) { return rpc <= Rpc::kRunOp; }
+constexpr bool ChangesWeights(Rpc rpc) {
+  return rpc == Rpc::kPutWeights || rpc == Rpc::kStageWeights || rpc == Rpc::kDeleteWeights;
+}
 
 struct CallRecord {
   Rpc rpc;

@@ -58,6 +58,7 @@ def test_tokens_guard_every_rpc_but_health(start, tmp_path):
             fails("UNAUTHENTICATED", "", call, rpc, {}, token)
     upload = {"name": "ones", "weights": wire.operand(ones(4, 16))}
     fails("PERMISSION_DENIED", "change weights", call, "PutWeights", upload, "reader")
+    fails("PERMISSION_DENIED", "change weights", call, "StageWeights", {"part": upload}, "reader")
     call("PutWeights", upload, "writer")
     fails("PERMISSION_DENIED", "change weights", call, "DeleteWeights", {"name": "ones"}, "reader")
     assert all(call("ScaledGemm", product(1), token) for token in ("reader", "second", "writer"))
