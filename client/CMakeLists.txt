@@ -2,7 +2,7 @@ qmm_library(qmm_client
   SOURCES
     src/address.cc src/attempt.cc src/call.cc src/catalog.cc src/client.cc src/connection.cc
     src/device_mapping.cc src/dispatcher.cc src/host_mapping.cc src/region.cc
-    src/reply_reader.cc src/request_writer.cc src/scheduler.cc src/tensor.cc
+    src/reply_reader.cc src/request_writer.cc src/scheduler.cc src/tensor.cc src/upload.cc
   DEPS qmm_formats absl::status absl::statusor absl::strings absl::time)
 target_link_libraries(qmm_client PRIVATE
   qmm_wire qmm_copy_crew qmm_event_loop qmm_host gRPC::grpc++ absl::synchronization

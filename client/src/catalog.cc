@@ -1,12 +1,13 @@
 #include "client/src/catalog.h"
 
+#include <list>
 #include <utility>
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "client/src/checks.h"
 #include "client/src/reply_reader.h"
-#include "client/src/request_writer.h"
+#include "client/src/upload.h"
 #include "google/protobuf/wrappers.pb.h"
 #include "kernels/plugin/status_macros.h"
 #include "qmm/v1/qmm.pb.h"
@@ -14,36 +15,8 @@
 namespace qmm::client {
 namespace {
 
-using Part = RequestWriter::UploadPart;
-
-constexpr size_t kChunkBytes = 1 << 20;
 // No weights have this digest, and the server quotes it when it refuses the call.
 constexpr char kFailedUpload[] = "none, as the upload failed";
-
-// An upload's buffers, const or not as the request is.
-template <typename PutRequest>
-auto PartsOf(PutRequest& request) {
-  std::vector<std::pair<Part, decltype(&request.bias->values)>> parts;
-  if (auto* dense = std::get_if<Tensor>(&request.weights.source)) {
-    parts.emplace_back(Part::kValues, &dense->values);
-  } else if (auto* quantized = std::get_if<QuantizedTensor>(&request.weights.source)) {
-    parts.emplace_back(Part::kCodes, &quantized->codes);
-    parts.emplace_back(Part::kScales, &quantized->scales);
-  }
-  if (request.bias) parts.emplace_back(Part::kBias, &request.bias->values);
-  return parts;
-}
-
-absl::Status CheckUpload(const PutWeightsRequest& request) {
-  absl::Status status = CheckText("name", request.name);
-  if (const auto* dense = std::get_if<Tensor>(&request.weights.source)) {
-    status.Update(CheckShape(dense->shape));
-  } else if (const auto* quantized = std::get_if<QuantizedTensor>(&request.weights.source)) {
-    status.Update(CheckShape(quantized->shape));
-  }
-  if (request.bias) status.Update(CheckShape(request.bias->shape));
-  return status;
-}
 
 Outcome Ask(const Connection& connection, const char* method, WireWriter request,
             absl::Time deadline, google::protobuf::MessageLite& reply) {
@@ -84,115 +57,79 @@ Catalog::Catalog(const ClientOptions& options, const Address& address)
 
 // Passes over replicas that are down, unless all are, and stops at any other failure.
 template <typename Visit>
-absl::Status Catalog::OnEveryReplica(absl::Time deadline, Visit visit, size_t* count) {
-  return RetryPolicy(options_.max_attempts, deadline).Run([&] {
-    Outcome outcome;
-    bool reached = false;
-    const std::vector<std::string> replicas = address_.ListReplicas();
-    if (count != nullptr) *count = replicas.size();
-    for (const std::string& replica : replicas) {
-      outcome = visit(replica);
-      if (!outcome.status.ok() && !absl::IsUnavailable(outcome.status)) return outcome;
-      reached |= outcome.status.ok();
-    }
-    return reached ? Outcome{} : outcome;
-  });
+Outcome Catalog::OnEveryReplica(Visit visit) {
+  Outcome outcome;
+  bool reached = false;
+  for (const std::string& replica : address_.ListReplicas()) {
+    outcome = visit(replica);
+    if (!outcome.status.ok() && !absl::IsUnavailable(outcome.status)) return outcome;
+    reached |= outcome.status.ok();
+  }
+  return reached ? Outcome{} : outcome;
 }
 
 absl::StatusOr<WeightsInfo> Catalog::Put(PutWeightsRequest request, absl::Time deadline) {
-  QMM_RETURN_IF_ERROR(CheckUpload(request));
-  // What is kept for later must not change, nor hold on to a region.
-  for (const auto& [part, bytes] : PartsOf(request)) {
-    if (!options_.restore_weights && bytes->placement() != Placement::kDevice) continue;
-    const Bytes copy = Bytes::Allocate(bytes->size());
-    QMM_RETURN_IF_ERROR(CopyBytes(copy, *bytes));
-    *bytes = copy;
-  }
-
+  QMM_RETURN_IF_ERROR(PrepareUpload(request, options_.restore_weights));
   const std::string name = request.name;
   const std::lock_guard changing(ChangeMutex(name));
-  Deliveries deliveries;
-  WeightsInfo stored;
-  const auto deliver = [&](const std::string& replica) {
-    const Connection connection = ConnectTo(replica);
-    WeightsInfo before;
-    Outcome outcome = AskFor(connection, name, deadline, before);
-    if (!outcome.status.ok()) return outcome;
-    Delivery& delivery = deliveries.try_emplace(replica, Delivery{before}).first->second;
-    outcome = Send(connection, request, deadline, stored);
-    delivery.taken |= outcome.status.ok();
-    delivery.unanswered |=
-        absl::IsUnavailable(outcome.status) || absl::IsDeadlineExceeded(outcome.status);
-    return outcome;
-  };
-  size_t replicas = 0;
-  if (const absl::Status status = OnEveryReplica(deadline, deliver, &replicas); !status.ok()) {
-    const std::string outcome = Withdraw(name, stored.digest, deliveries, replicas);
-    return absl::Status(status.code(), absl::StrCat(status.message(), outcome));
-  }
+  Delivery delivery = {.earlier = {.digest = kFailedUpload}};
+  const absl::Status status = RetryPolicy(options_.max_attempts, deadline).Run([&] {
+    return Deliver(request, deadline, delivery);
+  });
+  if (!status.ok() && !delivery.may_be_held) return status;
 
   Upload upload = Recall(name);
-  for (const auto& [replica, delivery] : deliveries) {
-    upload.superseded.insert(delivery.before.digest);
-  }
-  upload.superseded.insert(std::exchange(upload.digest, stored.digest));
-  upload.rows = Rows(stored);
-  if (options_.restore_weights) {
-    upload.request = std::make_shared<PutWeightsRequest>(std::move(request));
+  if (status.ok()) {
+    upload.superseded.merge(delivery.replaced);
+    upload.superseded.insert(std::exchange(upload.digest, delivery.staged.digest));
+    upload.rows = Rows(delivery.staged);
+    if (options_.restore_weights) {
+      upload.request = std::make_shared<PutWeightsRequest>(std::move(request));
+    }
+  } else {  // calls then insist on what was there before, and put it back if they can
+    if (upload.digest.empty()) upload = std::move(delivery.earlier);
+    upload.superseded.insert(delivery.staged.digest);
   }
   const std::lock_guard lock(mutex_);
   uploads_[name] = std::move(upload);
-  return stored;
+  if (status.ok()) return std::move(delivery.staged);
+  return absl::Status(status.code(),
+                      absl::StrCat(status.message(), "; a server may hold the upload"));
 }
 
-// Undoes a failed upload, whose digest is known if any replica took it. Returns what to add to the
-// error.
-std::string Catalog::Withdraw(const std::string& name, const std::string& digest,
-                              const Deliveries& deliveries, size_t replicas) {
-  int taken = 0;
-  int emptied = 0;
-  int in_doubt = 0;
-  Upload earlier = {.digest = kFailedUpload};
-  for (const auto& [replica, delivery] : deliveries) {
-    const WeightsInfo& before = delivery.before;
-    if (!before.digest.empty()) earlier = {.digest = before.digest, .rows = Rows(before)};
-    if (delivery.taken) {
-      ++taken;
-      const absl::StatusOr<bool> whole = Revert(replica, name, digest, before);
-      in_doubt += !whole.ok();
-      emptied += !whole.value_or(true);
+// One attempt: no replica is told to commit until all that can be reached have staged the upload.
+Outcome Catalog::Deliver(const PutWeightsRequest& request, absl::Time deadline,
+                         Delivery& delivery) {
+  std::list<StagedUpload> uploads;
+  Outcome outcome = OnEveryReplica([&](const std::string& replica) {
+    const Connection connection = ConnectTo(replica);
+    WeightsInfo before;
+    Outcome staging = AskFor(connection, request.name, deadline, before);
+    if (!staging.status.ok()) return staging;
+    delivery.replaced.insert(before.digest);
+    if (!before.digest.empty() && !delivery.may_be_held) {
+      delivery.earlier = {.digest = before.digest, .rows = Rows(before)};
+    }
+    staging = uploads.emplace_back(connection, deadline).Stage(request, closed_, delivery.staged);
+    if (!staging.status.ok()) uploads.pop_back();
+    return staging;
+  });
+  if (!outcome.status.ok()) return outcome;
+
+  for (StagedUpload& upload : uploads) upload.StartCommit();
+  bool taken = false;
+  std::optional<Outcome> refusal;
+  for (StagedUpload& upload : uploads) {
+    outcome = upload.FinishCommit();
+    taken |= outcome.status.ok();
+    if (absl::IsAlreadyExists(outcome.status)) {
+      refusal = outcome;
     } else {
-      in_doubt += delivery.unanswered;
+      delivery.may_be_held = true;
     }
   }
-  if (in_doubt > 0) {  // calls then insist on what was there before, and put it back if they can
-    const std::lock_guard lock(mutex_);
-    uploads_.try_emplace(name, std::move(earlier)).first->second.superseded.insert(digest);
-  }
-  if (replicas == 1 && in_doubt == 0) return "";
-  return absl::StrCat(
-      "; ", taken, " of ", replicas, " replicas took the upload, and ",
-      in_doubt > 0 ? absl::StrCat(in_doubt, " may hold it now") : "none holds it now",
-      emptied > 0 ? absl::StrCat("; ", emptied, " lost the weights that it replaced") : "");
-}
-
-// Takes the content of `digest` off a replica. Returns false if what it replaced is lost.
-absl::StatusOr<bool> Catalog::Revert(const std::string& replica, const std::string& name,
-                                     const std::string& digest, const WeightsInfo& before) {
-  if (before.digest == digest) return true;
-  const Connection connection = ConnectTo(replica);
-  WeightsInfo present;
-  QMM_RETURN_IF_ERROR(AskFor(connection, name, absl::Now() + options_.timeout, present).status);
-  if (present.digest != digest) return true;  // someone else has changed it since
-
-  if (const Upload own = Recall(name); own.request != nullptr && own.digest == before.digest) {
-    PutWeightsRequest request = *own.request;
-    request.replace = true;
-    const absl::Time deadline = absl::Now() + options_.upload_timeout;
-    if (Send(connection, request, deadline, present).status.ok()) return true;
-  }
-  QMM_RETURN_IF_ERROR(AskToDelete(connection, name, absl::Now() + options_.timeout).status);
-  return before.digest.empty();
+  // A replica that missed its commit is no different from one that was down.
+  return refusal.value_or(taken ? Outcome{} : outcome);
 }
 
 absl::Status Catalog::Delete(const std::string& name, absl::Time deadline) {
@@ -200,13 +137,14 @@ absl::Status Catalog::Delete(const std::string& name, absl::Time deadline) {
   const std::lock_guard changing(ChangeMutex(name));
   absl::Status missing;
   bool deleted = false;
-  const absl::Status status = OnEveryReplica(deadline, [&](const std::string& replica) {
+  const auto remove = [&](const std::string& replica) {
     Outcome outcome = AskToDelete(ConnectTo(replica), name, deadline);
     deleted |= outcome.status.ok();
     if (absl::IsNotFound(outcome.status)) missing = std::exchange(outcome.status, {});
     return outcome;
-  });
-  QMM_RETURN_IF_ERROR(status);
+  };
+  QMM_RETURN_IF_ERROR(
+      RetryPolicy(options_.max_attempts, deadline).Run([&] { return OnEveryReplica(remove); }));
   const std::lock_guard lock(mutex_);
   listed_rows_.erase(name);
   // Weights that calls would have restored were there as far as the caller can tell.
@@ -276,8 +214,10 @@ absl::StatusOr<bool> Catalog::Restore(const std::string& name, const std::string
 
   PutWeightsRequest request = *upload.request;
   request.replace = !present.digest.empty();
-  WeightsInfo stored;
-  QMM_RETURN_IF_ERROR(Send(connection, request, deadline, stored).status);
+  StagedUpload restored(connection, deadline);
+  QMM_RETURN_IF_ERROR(restored.Stage(request, closed_, present).status);
+  restored.StartCommit();
+  QMM_RETURN_IF_ERROR(restored.FinishCommit().status);
   return true;
 }
 
@@ -308,27 +248,6 @@ Catalog::Upload Catalog::Recall(const std::string& name) {
   const std::lock_guard lock(mutex_);
   const auto upload = uploads_.find(name);
   return upload != uploads_.end() ? upload->second : Upload{};
-}
-
-Outcome Catalog::Send(const Connection& connection, const PutWeightsRequest& request,
-                      absl::Time deadline, WeightsInfo& stored) const {
-  std::vector<std::pair<Part, Bytes>> chunks;
-  for (const auto& [part, bytes] : PartsOf(request)) {
-    for (size_t at = 0; at < bytes->size(); at += kChunkBytes) {
-      chunks.emplace_back(part, bytes->Slice(at, kChunkBytes));
-    }
-  }
-  BlockingCall call(connection, "PutWeights", deadline);
-  bool open = call.Write(RequestWriter().WriteUploadHeader(request), chunks.empty());
-  for (size_t i = 0; open && i < chunks.size(); ++i) {
-    if (closed_) return {absl::CancelledError("the client is closing")};
-    open = call.Write(RequestWriter().WriteUploadChunk(chunks[i].first, chunks[i].second),
-                      i + 1 == chunks.size());
-  }
-  v1::PutWeightsResponse reply;
-  Outcome outcome = call.FinishWith(reply);
-  if (outcome.status.ok()) stored = ReadWeightsInfo(reply.weights());
-  return outcome;
 }
 
 }  // namespace qmm::client

@@ -19,7 +19,7 @@ class Catalog {
  public:
   Catalog(const ClientOptions& options, const Address& address);
 
-  // If it fails, the upload is withdrawn from the replicas that took it.
+  // If any replica refuses the upload, none takes it.
   absl::StatusOr<WeightsInfo> Put(PutWeightsRequest request, absl::Time deadline);
   absl::Status Delete(const std::string& name, absl::Time deadline);
   absl::StatusOr<std::vector<WeightsInfo>> List(absl::Time deadline);
@@ -48,26 +48,21 @@ class Catalog {
     std::shared_ptr<const PutWeightsRequest> request;  // if weights are to be restored
   };
 
-  // What became of an upload on one replica.
+  // What the attempts at one upload have found out.
   struct Delivery {
-    WeightsInfo before;  // with no digest if the name was free
-    bool taken = false;
-    bool unanswered = false;  // so it may have been taken
+    WeightsInfo staged;
+    Upload earlier;                  // what a replica had under the name
+    std::set<std::string> replaced;  // the digests that any had
+    bool may_be_held = false;        // a commit was sent, and not refused
   };
-  using Deliveries = std::map<std::string, Delivery>;
 
-  std::string Withdraw(const std::string& name, const std::string& digest,
-                       const Deliveries& deliveries, size_t replicas);
-  absl::StatusOr<bool> Revert(const std::string& replica, const std::string& name,
-                              const std::string& digest, const WeightsInfo& before);
+  Outcome Deliver(const PutWeightsRequest& request, absl::Time deadline, Delivery& delivery);
   bool WasReplaced(const std::string& name, const Upload& upload) const;
   Connection ConnectTo(const std::string& replica) const;
   std::mutex& ChangeMutex(const std::string& name);
   Upload Recall(const std::string& name);
-  Outcome Send(const Connection& connection, const PutWeightsRequest& request, absl::Time deadline,
-               WeightsInfo& stored) const;
   template <typename Visit>
-  absl::Status OnEveryReplica(absl::Time deadline, Visit visit, size_t* count = nullptr);
+  Outcome OnEveryReplica(Visit visit);
 
   const ClientOptions& options_;
   const Address& address_;

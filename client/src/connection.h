@@ -30,6 +30,10 @@ struct Connection {
   std::string authorization;
 };
 
+inline absl::Status MalformedReply() {
+  return absl::InternalError("the server's reply is missing or malformed");
+}
+
 // An RPC of any kind, driven step by step. Destroying it cancels it. One thread at a time.
 class BlockingCall {
  public:

@@ -25,8 +25,4 @@ grpc::ByteBuffer ToByteBuffer(const Message& message);
 // A call that its connection or a stopping server cut off is UNAVAILABLE.
 Outcome ToOutcome(const grpc::Status& status, const grpc::ClientContext& context);
 
-inline absl::Status MalformedReply() {
-  return absl::InternalError("the server's reply is missing or malformed");
-}
-
 }  // namespace qmm::client

@@ -1,13 +1,10 @@
 // The client over three replicas that stop, die, come back empty and refuse uploads.
 #include <gmock/gmock.h>
-#include <unistd.h>
 
 #include <array>
 #include <atomic>
 #include <csignal>
-#include <filesystem>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "tests/client/testing.h"
 
@@ -16,7 +13,6 @@ namespace {
 
 using testing::Each;
 using testing::ElementsAre;
-using testing::EndsWith;
 
 class ReplicaTest : public testing::TestWithParam<Transport> {
  protected:
@@ -163,10 +159,12 @@ class RefusedUploadTest : public testing::Test {
     client_ = Connect({.address = absl::StrJoin(addresses, ",")});
   }
 
-  std::string Refusal() {
-    const absl::Status status = client_->PutWeights(large_).status();
-    EXPECT_TRUE(Fails(status, absl::StatusCode::kResourceExhausted, "--max_resident_bytes"));
-    return std::string(status.message());
+  void ExpectRefusal() {
+    EXPECT_TRUE(Fails(client_->PutWeights(large_).status(), absl::StatusCode::kResourceExhausted,
+                      "--max_resident_bytes"));
+    for (const auto& replica : replicas_) {
+      EXPECT_TRUE(Eventually([&] { return replica->Metric("qmm_upload_bytes") == 0; }));
+    }
   }
 
   std::vector<std::string> Digests() {
@@ -185,47 +183,23 @@ class RefusedUploadTest : public testing::Test {
 };
 
 TEST_F(RefusedUploadTest, LeavesAFreeNameFree) {
-  EXPECT_THAT(Refusal(), EndsWith("2 of 3 replicas took the upload, and none holds it now"));
+  ExpectRefusal();
   EXPECT_THAT(Digests(), Each(""));
 }
 
-TEST_F(RefusedUploadTest, GivesWayToThePreviousUpload) {
+TEST_F(RefusedUploadTest, LeavesThePreviousUpload) {
   ASSERT_OK_AND_ASSIGN(const WeightsInfo info, client_->PutWeights(FilledWeights("w", 32, 64, 1)));
-  EXPECT_THAT(Refusal(), EndsWith("none holds it now"));
+  ExpectRefusal();
   EXPECT_THAT(Digests(), Each(info.digest));
   EXPECT_TRUE(VerifiedLoad(*client_, 1).Advances());
 }
 
-TEST_F(RefusedUploadTest, SparesTheReplicasThatHadItBefore) {
-  ASSERT_OK_AND_ASSIGN(const WeightsInfo info, direct_[0]->PutWeights(large_));
-  ASSERT_OK(direct_[1]->PutWeights(FilledWeights("w", 32, 64, 1)));
-  EXPECT_THAT(Refusal(), EndsWith("1 lost the weights that it replaced"));
-  EXPECT_THAT(Digests(), ElementsAre(info.digest, "", ""));
-}
-
-TEST(UnansweredUploadTest, AnswersNoCall) {
-  const std::string gate = testing::TempDir() + "qmm-gate-" + std::to_string(getpid());
-  const auto server = StartServer({"--backend=injected", "--plugin_arg=injected.gate=" + gate});
-  const auto client = Connect({.address = server->address()});
-  const auto other = Connect({.address = server->address()});
-  ASSERT_OK(other->PutWeights(FilledWeights("w", 4, 16, 1)));
-  constexpr float kHold = 1001;  // the back end then waits for the gate
-  auto held = StartProduct(*other, Product(Filled({256, 16}, kHold), "w"));
-  ASSERT_TRUE(Eventually([&] { return std::filesystem::exists(gate + ".held"); }));
-  const PutWeightsRequest upload = FilledWeights("w", 4, 16, 2);
-  EXPECT_TRUE(Eventually([&] {  // on a busy machine, the time may run out before it is sent
-    const absl::Status status = client->PutWeights(upload, {.timeout = absl::Seconds(1)}).status();
-    return absl::StrContains(status.message(), "1 may hold it now");
-  }));
-  std::filesystem::rename(gate + ".held", gate);
-  EXPECT_OK(held.get());
-  std::filesystem::remove(gate);
-
-  const ScaledGemmRequest product = Product(Filled({1, 16}, 1), "w");
-  ASSERT_OK(other->PutWeights(upload));  // as if it had arrived after all
-  EXPECT_TRUE(absl::IsFailedPrecondition(client->ScaledGemm(product).status()));
-  ASSERT_OK(client->PutWeights(upload));
-  EXPECT_EQ(UniformValue(client->ScaledGemm(product)).value_or(0), 32);
+TEST_F(RefusedUploadTest, LeavesWeightsOfWhichTheClientHasNoCopy) {
+  ASSERT_OK_AND_ASSIGN(const WeightsInfo same, direct_[0]->PutWeights(large_));
+  ASSERT_OK_AND_ASSIGN(const WeightsInfo other,
+                       direct_[1]->PutWeights(FilledWeights("w", 32, 64, 1)));
+  ExpectRefusal();
+  EXPECT_THAT(Digests(), ElementsAre(same.digest, other.digest, ""));
 }
 
 }  // namespace

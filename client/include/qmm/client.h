@@ -123,7 +123,7 @@ class Client {
                         CallOptions options = {});
 
   // Uploads in chunks, on a connection of its own. This and DeleteWeights go to every replica
-  // that can be reached.
+  // that can be reached. If any refuses an upload, none takes it.
   absl::StatusOr<WeightsInfo> PutWeights(PutWeightsRequest request,
                                          const CallOptions& options = {});
   absl::Status DeleteWeights(std::string_view name, const CallOptions& options = {});

@@ -1,0 +1,98 @@
+// What can happen to an upload between its staging and its commit.
+#include <unistd.h>
+
+#include <filesystem>
+#include <future>
+
+#include "tests/client/testing.h"
+
+namespace qmm::test {
+namespace {
+
+// An upload to two replicas, which the first has staged and the second is yet to.
+class HalfStagedUploadTest : public testing::Test {
+ protected:
+  void SetUp() override {
+    ASSERT_OK(second_client_->PutWeights(FilledWeights("other", 4, 16, 1)));
+    constexpr float kHold = 1001;  // the back end then waits for the gate
+    held_ = StartProduct(*second_client_, Product(Filled({256, 16}, kHold), "other"));
+    ASSERT_TRUE(Eventually([&] { return std::filesystem::exists(gate_ + ".held"); }));
+  }
+
+  void TearDown() override {
+    OpenGate();
+    EXPECT_OK(held_.get());
+    std::filesystem::remove(gate_);
+  }
+
+  void StartUpload(bool replace) {
+    PutWeightsRequest request = FilledWeights("w", 4, 16, 2);
+    request.replace = replace;
+    upload_ = std::async(std::launch::async,
+                         [this, request] { return client_->PutWeights(request).status(); });
+    ASSERT_TRUE(Eventually([&] { return second_->Metric("qmm_queue_depth") == 1; }));
+  }
+
+  void OpenGate() {
+    std::error_code already_open;
+    std::filesystem::rename(gate_ + ".held", gate_, already_open);
+  }
+
+  static absl::StatusOr<float> Sum(Client& client) {
+    return UniformValue(client.ScaledGemm(Product(Filled({1, 16}, 1), "w")));
+  }
+
+  const std::string gate_ = testing::TempDir() + "qmm-gate-" + std::to_string(getpid());
+  std::unique_ptr<ServerProcess> first_ = StartServer({});
+  const std::unique_ptr<ServerProcess> second_ =
+      StartServer({"--backend=injected", "--plugin_arg=injected.gate=" + gate_});
+  const std::unique_ptr<Client> first_client_ = Connect({.address = first_->address()});
+  const std::unique_ptr<Client> second_client_ = Connect({.address = second_->address()});
+  const std::unique_ptr<Client> client_ =
+      Connect({.address = first_->address() + "," + second_->address()});
+  std::future<absl::StatusOr<TensorResult>> held_;
+  std::future<absl::Status> upload_;
+};
+
+TEST_F(HalfStagedUploadTest, ReplacesNothingUntilAllHaveStagedIt) {
+  ASSERT_OK(first_client_->PutWeights(FilledWeights("w", 4, 16, 1)));
+  StartUpload(/*replace=*/true);
+  EXPECT_EQ(Sum(*first_client_).value_or(0), 16);
+  OpenGate();
+  ASSERT_OK(upload_.get());
+  EXPECT_EQ(Sum(*Connect({.address = first_->address()})).value_or(0), 32);
+  EXPECT_EQ(Sum(*second_client_).value_or(0), 32);
+}
+
+TEST_F(HalfStagedUploadTest, SucceedsWithoutAReplicaThatDiesBeforeTheCommit) {
+  StartUpload(/*replace=*/true);
+  first_.reset();
+  OpenGate();
+  ASSERT_OK(upload_.get());
+  EXPECT_EQ(Sum(*client_).value_or(0), 32);
+}
+
+TEST_F(HalfStagedUploadTest, AnswersNoCallIfAnotherClientTakesTheNameOnOneReplica) {
+  StartUpload(/*replace=*/false);
+  ASSERT_OK(first_client_->PutWeights(FilledWeights("w", 4, 16, 1)));
+  OpenGate();
+  EXPECT_TRUE(Fails(upload_.get(), absl::StatusCode::kAlreadyExists, "may hold the upload"));
+  for (int call = 0; call < 4; ++call)
+    EXPECT_TRUE(absl::IsFailedPrecondition(Sum(*client_).status()));
+  ASSERT_OK(client_->PutWeights(FilledWeights("w", 4, 16, 2)));
+  EXPECT_EQ(Sum(*client_).value_or(0), 32);
+}
+
+TEST_F(HalfStagedUploadTest, ChangesNothingIfItsTimeRunsOut) {
+  ASSERT_OK(first_client_->PutWeights(FilledWeights("w", 4, 16, 1)));
+  const auto upload =
+      client_->PutWeights(FilledWeights("w", 4, 16, 2), {.timeout = absl::Seconds(1)});
+  EXPECT_TRUE(absl::IsDeadlineExceeded(upload.status()));
+  OpenGate();
+  EXPECT_TRUE(Eventually([&] { return second_->Metric("qmm_upload_bytes") == 0; }));
+  EXPECT_EQ(Sum(*Connect({.address = first_->address()})).value_or(0), 16);
+  EXPECT_TRUE(absl::IsNotFound(Sum(*second_client_).status()));
+}
+
+}  // namespace
+}  // namespace qmm::test
