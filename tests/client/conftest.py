@@ -88,8 +88,7 @@ def sent(monkeypatch):
     calls, rpc = [], qmm._connection.Connection.rpc
 
     def spy(self, name, request, *rest):
-        if hasattr(request, "ByteSize"):
-            calls.append((name, request.ByteSize()))
+        calls.append((name, request.ByteSize()))
         return rpc(self, name, request, *rest)
 
     monkeypatch.setattr(qmm._connection.Connection, "rpc", spy)

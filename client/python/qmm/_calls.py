@@ -9,7 +9,7 @@ import grpc
 from qmm import _arrays, _wire
 from qmm._address import Address
 from qmm._arrays import Spec
-from qmm._catalog import Catalog, Content
+from qmm._catalog import Catalog
 from qmm._connection import Connection, Dialer, Retries
 from qmm._dispatcher import Call, Dispatcher
 from qmm._regions import RegionPool
@@ -26,6 +26,7 @@ from qmm._types import (
     Weights,
     WeightsInfo,
 )
+from qmm._upload import Content
 from qmm._wire import Message
 
 Scheme = str | QuantizeOptions
@@ -57,7 +58,8 @@ class Calls:
           restore_weights: Keep each upload in memory, to send again to a server that lacks it.
           shared_memory: Pass large tensors, and all on a GPU, through a local server's memory.
         """
-        parsed = Address.parse(address or os.environ.get("QMM_SERVER") or "127.0.0.1:50051")
+        default = os.environ.get("QMM_SERVER") or "127.0.0.1:50051"
+        parsed = Address.parse(default if address is None else address)
         token = os.environ.get("QMM_TOKEN", "") if token is None else token
         dialer = Dialer(parsed, Tls() if tls is True else tls or None, token.strip())
         self._timeout, self._upload_timeout = timeout, upload_timeout
@@ -225,7 +227,7 @@ class Calls:
         """Keeps weights[N, K] on every replica: a QuantizedTensor, or an array and a `format`.
 
         `bias` and `activations` stay with them. Without `replace`, other content under the name
-        is ALREADY_EXISTS. An upload that fails is withdrawn from the replicas that took it.
+        is ALREADY_EXISTS. If any replica refuses the upload, none takes it.
         """
         transfer = Transfer("PutWeights")
         header = transfer.request

@@ -3,53 +3,24 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import grpc
 
-from qmm import _arrays, _steps, _wire
+from qmm import _steps, _wire
 from qmm._connection import Connection, Dialer, Retries
 from qmm._steps import Blocking, Steps
-from qmm._transfer import Transfer
 from qmm._types import Error, WeightsInfo
-from qmm._wire import Message
+from qmm._upload import Content, StagedUpload
 
 T = TypeVar("T")
 
-_CHUNK_BYTES = 1 << 20
+_MAY_BE_HELD = "a server may hold the upload"
 _LIST_SECONDS = 5.0  # a replica that takes longer to list its weights counts as unreachable
-_REVERT_SECONDS = 60.0
 # No weights have this digest, and the server quotes it when it refuses the call.
 _FAILED_UPLOAD = "none, as the upload failed"
-
-
-class Content:
-    """The messages of an upload. With `keep`, later changes to the arrays do not reach them."""
-
-    def __init__(self, transfer: Transfer, keep: bool):
-        self.header: Message = transfer.request
-        # In the order that Calls.put_weights sends them.
-        paths = [("dense", "values")]
-        if self.header.weights.HasField("quantized"):
-            paths = [("quantized", "codes"), ("quantized", "scales")]
-        self._paths = [*(("weights", *path) for path in paths), ("bias", "values")]
-        hosts = [_arrays.on_host(raw) for _, raw in transfer.inputs]
-        self._buffers = [host.copy() for host in hosts] if keep else hosts
-
-    def messages(self, replace: bool) -> Iterator[Message]:
-        first = type(self.header)()
-        first.CopyFrom(self.header)
-        first.replace = replace
-        yield first
-        for path, data in zip(self._paths, self._buffers, strict=False):
-            for start in range(0, len(data), _CHUNK_BYTES):
-                chunk = buffer = type(self.header)()
-                for field in path:
-                    buffer = getattr(buffer, field)
-                buffer.data = data[start : start + _CHUNK_BYTES].tobytes()
-                yield chunk
 
 
 @dataclass(frozen=True)
@@ -59,19 +30,14 @@ class _Upload:
     content: Content | None
 
 
-def _unanswered(error: BaseException) -> bool:
-    silent = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
-    return not isinstance(error, Error) or error.code in silent
-
-
 @dataclass
 class _Delivery:
-    """What became of an upload on one replica."""
+    """What the attempts at one upload have found out."""
 
-    replica: Connection
-    before: str  # the digest that the name had, if any
-    taken: WeightsInfo | None = None
-    unanswered: bool = False  # so it may have been taken
+    digest: str = ""
+    earlier: str = _FAILED_UPLOAD  # the digest that a replica had under the name
+    replaced: set[str] = field(default_factory=set)  # those that any had
+    may_be_held: bool = False  # a commit was sent, and not refused
 
 
 class Catalog:
@@ -98,35 +64,27 @@ class Catalog:
         return upload.info.digest if upload else self._earlier_digests.get(name, "")
 
     def put(self, content: Content, replace: bool, retries: Retries) -> WeightsInfo:
-        """If it fails or is interrupted, the upload is withdrawn from the replicas that took it."""
-        name, deadline = content.header.name, retries.deadline
-        deliveries: dict[str, _Delivery] = {}
-
-        def send(replica: Connection) -> WeightsInfo:
-            before = self._digest_on(replica, name, deadline)
-            delivery = deliveries.setdefault(replica.target, _Delivery(replica, before))
-            try:
-                delivery.taken = self._send(replica, content, replace, deadline)
-            except BaseException as error:
-                delivery.unanswered |= _unanswered(error)
-                raise
-            return delivery.taken
+        """If any replica refuses the upload, none takes it."""
+        name, delivery = content.header.name, _Delivery()
 
         def attempt() -> Steps[WeightsInfo]:
-            info: WeightsInfo = yield Blocking(lambda: self._on_replicas(send)[0])
+            info: WeightsInfo = yield Blocking(
+                lambda: self._deliver(content, replace, retries.deadline, delivery)
+            )
             return info
 
         with self._change_lock(name):
             try:
                 info = _steps.run(retries.repeat(attempt))
-            except Error as error:
-                outcome = self._withdraw(name, list(deliveries.values()))
-                raise Error(error.code, error.message + outcome, error.retry_after) from None
-            except BaseException as interrupt:
-                if outcome := self._withdraw(name, list(deliveries.values())):
-                    interrupt.add_note(outcome.removeprefix("; "))
+            except BaseException as error:
+                if not delivery.may_be_held:
+                    raise
+                self._distrust(name, delivery)
+                if isinstance(error, Error):
+                    raise Error(error.code, f"{error.message}; {_MAY_BE_HELD}") from None
+                error.add_note(_MAY_BE_HELD)
                 raise
-            superseded = {delivery.before for delivery in deliveries.values()}
+            superseded = delivery.replaced
             if previous := self._uploads.get(name):
                 superseded |= {previous.info.digest, *previous.superseded}
             kept = content if self.restores else None
@@ -166,7 +124,11 @@ class Catalog:
                     return bool(found) and (digest or self.digest_of(name)) in ("", found)
                 outdated = found != upload.info.digest and (not found or found in upload.superseded)
                 if outdated and upload.content and not self._was_replaced(upload, deadline):
-                    found = self._send(replica, upload.content, bool(found), deadline).digest
+                    staged = StagedUpload(replica, upload.content, bool(found), deadline)
+                    with contextlib.closing(staged):
+                        found = staged.await_staging().digest
+                        staged.start_commit()
+                        staged.finish_commit()
                 return found == (digest or upload.info.digest)
 
         def mend(replica: Connection) -> bool:
@@ -193,48 +155,45 @@ class Catalog:
     def _change_lock(self, name: str) -> threading.Lock:
         return self._change_locks[hash(name) % len(self._change_locks)]
 
-    def _withdraw(self, name: str, deliveries: list[_Delivery]) -> str:
-        """Undoes a failed upload. Returns what to add to the error."""
-        digests = [delivery.taken.digest for delivery in deliveries if delivery.taken]
-        emptied = in_doubt = 0
-        for delivery in deliveries:
-            if delivery.taken is None:
-                in_doubt += delivery.unanswered
-                continue
-            try:
-                emptied += not self._revert(delivery, delivery.taken)
-            except Error:
-                in_doubt += 1
-        if in_doubt:  # calls then insist on what was there before, and put it back if they can
-            if own := self._uploads.get(name):
-                self._uploads[name] = _Upload(own.info, own.superseded.union(digests), own.content)
-            else:
-                earlier = next((each.before for each in deliveries if each.before), _FAILED_UPLOAD)
-                self._earlier_digests.setdefault(name, earlier)
-        replicas = len(self._connections)
-        if replicas <= 1 and not in_doubt:
-            return ""
-        holders = f"{in_doubt} may hold" if in_doubt else "none holds"
-        loss = f"; {emptied} lost the weights that it replaced" if emptied else ""
-        return (
-            f"; {len(digests)} of {replicas} replicas took the upload, and {holders} it now{loss}"
-        )
+    def _deliver(
+        self, content: Content, replace: bool, deadline: float, delivery: _Delivery
+    ) -> WeightsInfo:
+        """One attempt: no replica is told to commit until all within reach have staged it."""
 
-    def _revert(self, delivery: _Delivery, taken: WeightsInfo) -> bool:
-        """Takes an upload off a replica. Returns False if what it replaced is lost."""
-        replica, name, deadline = delivery.replica, taken.name, time.monotonic() + _REVERT_SECONDS
-        if delivery.before == taken.digest:
-            return True
-        if self._digest_on(replica, name, deadline) != taken.digest:
-            return True  # someone else has changed it since
-        own = self._uploads.get(name)
-        if own and own.content and own.info.digest == delivery.before:
-            with contextlib.suppress(Error):
-                self._send(replica, own.content, True, deadline)
-                return True
-        request = _wire.message_class("DeleteWeightsRequest")(name=name)
-        replica.rpc("DeleteWeights", request, time.monotonic() + _LIST_SECONDS).run()
-        return not delivery.before
+        def stage(replica: Connection) -> tuple[StagedUpload, WeightsInfo]:
+            before = self._digest_on(replica, content.header.name, deadline)
+            delivery.replaced.add(before)
+            if before and not delivery.may_be_held:
+                delivery.earlier = before
+            upload = StagedUpload(replica, content, replace, deadline)
+            stack.callback(upload.close)
+            return upload, upload.await_staging()
+
+        with contextlib.ExitStack() as stack:
+            staged = self._on_replicas(stage)
+            info, held_before = staged[0][1], delivery.may_be_held
+            delivery.digest, delivery.may_be_held = info.digest, True
+            for upload, _ in staged:
+                upload.start_commit()
+            failures = []
+            for upload, _ in staged:
+                try:
+                    upload.finish_commit()
+                except Error as error:
+                    failures.append(error)
+        if refusals := [each for each in failures if each.code == grpc.StatusCode.ALREADY_EXISTS]:
+            delivery.may_be_held = held_before or len(refusals) < len(staged)
+            raise refusals[0]
+        if len(failures) == len(staged):
+            raise failures[0]
+        return info  # a replica that missed its commit is no different from one that was down
+
+    def _distrust(self, name: str, delivery: _Delivery) -> None:
+        """Has calls insist on what was there before, and put it back if they can."""
+        if own := self._uploads.get(name):
+            self._uploads[name] = _Upload(own.info, own.superseded | {delivery.digest}, own.content)
+        else:
+            self._earlier_digests.setdefault(name, delivery.earlier)
 
     def _replicas(self) -> list[Connection]:
         address = self._dialer.address
@@ -275,8 +234,3 @@ class Catalog:
             silence = f"{replica.target} did not answer in {_LIST_SECONDS:g} s"
             raise Error(grpc.StatusCode.UNAVAILABLE, silence) from None
         return next((str(info.digest) for info in listed if info.name == name), "")
-
-    @staticmethod
-    def _send(replica: Connection, content: Content, replace: bool, deadline: float) -> WeightsInfo:
-        reply = replica.rpc("PutWeights", content.messages(replace), deadline).run()
-        return _wire.read_weights_info(reply.weights)

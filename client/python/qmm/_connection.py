@@ -1,14 +1,10 @@
-"""gRPC channels, single attempts at a call, and when to make another."""
+"""gRPC channels, and when to make another attempt at a call."""
 
-import asyncio
-import contextlib
 import json
-import math
 import random
 import re
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,12 +12,12 @@ import grpc
 
 from qmm import _wire
 from qmm._address import Address
+from qmm._rpc import Backlog, Metadata, Rpc, Stream, close_channel
 from qmm._steps import Sleep, Steps
 from qmm._types import Error, Tls
 from qmm._wire import Message
 
 T = TypeVar("T")
-Metadata = tuple[tuple[str, str], ...]
 
 _CHANNEL_OPTIONS: list[tuple[str, Any]] = [
     ("grpc.max_receive_message_length", -1),  # the server has the limits
@@ -39,25 +35,12 @@ _CHANNEL_OPTIONS: list[tuple[str, Any]] = [
     ("grpc.http2.max_pings_without_data", 0),
 ]
 _MAX_MENDS = 16
+_UNIX_SOCKET_BYTES = 128 << 10  # well within Linux's default buffer
 _BALANCED: dict[str, Any] = {"loadBalancingConfig": [{"round_robin": {}}]}
 # In a fixed list, watching health takes a draining replica out of rotation before it stops. A name
 # is resolved again only when a connection ends, so there it could leave no replica at all.
 _WATCHED = {**_BALANCED, "healthCheckConfig": {"serviceName": ""}}
 _ANY_ONE = {"loadBalancingConfig": [{"pick_first": {"shuffleAddressList": True}}]}
-
-
-@contextlib.contextmanager
-def as_errors() -> Iterator[None]:
-    """Turns gRPC's exceptions into Error."""
-    try:
-        yield
-    except grpc.RpcError as failure:
-        code = failure.code()
-        if code in (grpc.StatusCode.CANCELLED, grpc.StatusCode.UNKNOWN):
-            code = grpc.StatusCode.UNAVAILABLE  # as a server that stops abruptly ends its calls
-        hint = dict(failure.trailing_metadata() or ()).get("grpc-retry-pushback-ms", "")
-        retry_after = int(hint) / 1000 if hint.isdigit() else None
-        raise Error(code, failure.details() or "", retry_after) from None
 
 
 class Dialer:
@@ -100,55 +83,30 @@ class Connection:
         self.target, self.metadata = target, dialer.metadata
         self._channel = dialer.dial(target, balanced)
         self._methods: dict[str, Any] = {}
+        self._backlog = None
+        if target.startswith(("unix:", "unix-abstract:")):
+            # The others carry uploads, which may have filled the socket at any time.
+            self._backlog = Backlog(_UNIX_SOCKET_BYTES if balanced else 0)
 
     def method(self, name: str) -> Any:
         if name not in self._methods:
-            arity = {"PutWeights": "stream_unary", "OpenRegion": "unary_stream"}
+            arity = {"StageWeights": "stream_stream", "OpenRegion": "unary_stream"}
             self._methods[name] = getattr(self._channel, arity.get(name, "unary_unary"))(
                 f"/{_wire.SERVICE}/{name}",
-                _wire.message_class(f"{name}Request").SerializeToString,
+                _wire.message_class(f"{name}Request").SerializeToString if name in arity else None,
                 _wire.message_class(f"{name}Response").FromString,
             )
         return self._methods[name]
 
-    def rpc(self, name: str, request: Any, deadline: float, metadata: Metadata = ()) -> "Rpc":
-        timeout = None if math.isinf(deadline) else deadline - time.monotonic()
-        if timeout is not None and timeout <= 0:
-            raise Error(grpc.StatusCode.DEADLINE_EXCEEDED, "the call's time ran out")
-        return Rpc(self.method(name), request, timeout, self.metadata + metadata)
+    def rpc(self, name: str, request: Message, deadline: float, metadata: Metadata = ()) -> Rpc:
+        serialized = request.SerializeToString()
+        return Rpc(self.method(name), serialized, deadline, self.metadata + metadata, self._backlog)
+
+    def stream(self, name: str, requests: Iterator[Message], deadline: float) -> Stream:
+        return Stream(self.method(name), requests, deadline, self.metadata)
 
     def close(self) -> None:
-        self._channel.close()
-
-
-@dataclass
-class Rpc:
-    """A step: one attempt at a call."""
-
-    method: Any
-    request: Any
-    timeout: float | None
-    metadata: Metadata
-
-    def run(self) -> Message:
-        with as_errors():
-            return self.method(self.request, self.timeout, self.metadata)
-
-    async def run_async(self) -> Message:
-        loop, finished = asyncio.get_running_loop(), asyncio.Event()
-
-        def wake(_: object) -> None:
-            with contextlib.suppress(RuntimeError):  # the loop may outlast a cancelled call, or not
-                loop.call_soon_threadsafe(finished.set)
-
-        call = self.method.future(self.request, self.timeout, self.metadata)
-        call.add_done_callback(wake)
-        try:
-            await finished.wait()
-        finally:
-            call.cancel()
-        with as_errors():
-            return call.result()
+        close_channel(self._channel)
 
 
 class Retries:

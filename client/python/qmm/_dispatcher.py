@@ -10,8 +10,9 @@ import grpc
 
 from qmm import _wire
 from qmm._catalog import Catalog
-from qmm._connection import Connection, Metadata, Retries
+from qmm._connection import Connection, Retries
 from qmm._regions import Region, RegionPool
+from qmm._rpc import Metadata
 from qmm._steps import Blocking, Steps
 from qmm._transfer import Transfer
 from qmm._types import Error

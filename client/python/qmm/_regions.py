@@ -18,7 +18,8 @@ import numpy as np
 from qmm import _arrays, _wire
 from qmm._address import Address
 from qmm._arrays import Raw
-from qmm._connection import Connection, as_errors
+from qmm._connection import Connection
+from qmm._rpc import as_errors
 from qmm._types import Error
 from qmm._wire import Message
 

@@ -1,6 +1,8 @@
 """Shared memory, replicas, restarts, retries and credentials."""
 
+import asyncio
 import os
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -45,6 +47,44 @@ def test_a_program_may_exit_without_closing(server):
         "PYTHONPATH": str(Path(qmm.__file__).parents[1]),
     }
     subprocess.run([sys.executable, "-c", program], env=environment, check=True, timeout=120)
+
+
+@pytest.mark.parametrize("rows", [16, 4096])
+def test_calls_end_when_a_frozen_server_leaves_its_socket_full(start_server, tmp_path, rows):
+    server, x = start_server(f"--listen=unix:{tmp_path}/socket"), normal(rows, 256)
+
+    async def call_asynchronously():
+        async with qmm.AsyncClient(server.address) as twin:
+            await twin.gemm(x, "w")
+            server.process.send_signal(signal.SIGSTOP)
+            await twin.gemm(normal(4096, 256), "w", timeout=0.2)
+
+    with qmm.Client(server.address) as client:
+        client.put_weights("w", W, "fp8_row")
+        check(client)
+        with pytest.raises(qmm.Error, match="DEADLINE_EXCEEDED"):
+            asyncio.run(call_asynchronously())
+        for _ in range(1 + (256 << 10) // x.nbytes):
+            with pytest.raises(qmm.Error, match="DEADLINE_EXCEEDED"):
+                client.gemm(x, "w", timeout=0.05)
+        with pytest.raises(qmm.Error, match="DEADLINE_EXCEEDED"):
+            client.list_weights(timeout=0.05)
+
+
+def test_an_upload_ends_when_the_server_freezes_under_it(start_server, tmp_path, monkeypatch):
+    server, parts = start_server(f"--listen=unix:{tmp_path}/socket"), qmm._upload.Content.parts
+
+    def freeze(*arguments):
+        server.process.send_signal(signal.SIGSTOP)
+        return parts(*arguments)
+
+    monkeypatch.setattr(qmm._upload.Content, "parts", freeze)
+    with qmm.Client(server.address) as client:
+        for _ in range(2):
+            with pytest.raises(qmm.Error, match="DEADLINE_EXCEEDED"):
+                client.put_weights("w", normal(4096, 256), "fp8_row", timeout=1)
+        server.process.send_signal(signal.SIGCONT)
+        assert client.list_weights() == []
 
 
 def test_weights_that_someone_else_reshapes(server, client):
@@ -152,7 +192,9 @@ def test_mutual_tls_and_tokens(secure_server, tmp_path):
             client.list_weights()
 
 
-@pytest.mark.parametrize("address", ["localhost", "http://localhost:1", "localhost:1,localhost:2"])
+@pytest.mark.parametrize(
+    "address", ["", "localhost", "http://localhost:1", "localhost:1,localhost:2"]
+)
 def test_bad_addresses_are_refused_before_connecting(address):
     with pytest.raises(ValueError, match="address"):
         qmm.Client(address)

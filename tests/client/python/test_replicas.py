@@ -15,6 +15,7 @@ from conftest import BUILD
 from name_server import NameServer
 
 import qmm
+from qmm._upload import StagedUpload
 
 X = np.ones((2, 64), np.float32)
 EXACT = qmm.QuantizeOptions("fp8_tensor", static_scale=1.0)
@@ -50,45 +51,81 @@ def uneven(start_server):
     return [start_server(), start_server(), start_server("--max_resident_bytes=64KiB")]
 
 
+def refuse(client, servers):
+    with pytest.raises(qmm.Error, match="max_resident_bytes"):
+        put(client, 2, rows=4096)
+    deadline = time.monotonic() + 120
+    while any(server.metrics()["qmm_upload_bytes"] for server in servers):
+        assert time.monotonic() < deadline, "a replica kept the upload"
+
+
 def test_a_refused_upload_leaves_a_free_name_free(uneven):
     with qmm.Client(listed(uneven)) as client:
-        with pytest.raises(
-            qmm.Error, match=r"resident.*2 of 3 replicas took.*none holds it now \("
-        ):
-            put(client, 2, rows=4096)
+        refuse(client, uneven)
         assert [held_by(server) for server in uneven] == [[], [], []]
 
 
-def test_a_refused_replacement_gives_way_to_the_previous_upload(uneven):
+def test_a_refused_replacement_leaves_the_previous_upload(uneven):
     with qmm.Client(listed(uneven)) as client:
         info = put(client, 1)
-        with pytest.raises(qmm.Error, match=r"2 of 3 replicas took.*none holds it now \("):
-            put(client, 2, rows=4096)
+        refuse(client, uneven)
         assert [held_by(server) for server in uneven] == [[info]] * 3
         assert {value_of(client) for _ in range(9)} == {1}
 
 
-def test_a_refused_upload_spares_the_replicas_that_had_it_before(uneven):
+def test_a_refused_replacement_leaves_weights_of_which_the_client_has_no_copy(uneven):
     with qmm.Client(uneven[0].address) as first, qmm.Client(uneven[1].address) as second:
-        info, _ = put(first, 2, rows=4096), put(second, 1)
-    with qmm.Client(listed(uneven)) as client, pytest.raises(qmm.Error, match="1 lost the weights"):
-        put(client, 2, rows=4096)
-    assert [held_by(server) for server in uneven] == [[info], [], []]
+        same, other = put(first, 2, rows=4096), put(second, 1)
+    with qmm.Client(listed(uneven)) as client:
+        refuse(client, uneven)
+    assert [held_by(server) for server in uneven] == [[same], [other], []]
+
+
+def before_the_first_commit(monkeypatch, action):
+    start_commit = StagedUpload.start_commit
+
+    def once(upload):
+        monkeypatch.setattr(StagedUpload, "start_commit", start_commit)
+        action()
+        start_commit(upload)
+
+    monkeypatch.setattr(StagedUpload, "start_commit", once)
+
+
+def test_an_upload_succeeds_without_a_replica_that_dies_before_the_commit(
+    start_server, monkeypatch
+):
+    servers = [start_server() for _ in range(2)]
+    before_the_first_commit(monkeypatch, servers[0].close)
+    with qmm.Client(listed(servers)) as client:
+        assert [put(client, 2)] == held_by(servers[1])
+        assert value_of(client) == 2
+
+
+def test_an_upload_that_loses_its_name_on_one_replica_answers_no_call(start_server, monkeypatch):
+    servers = [start_server() for _ in range(2)]
+    with qmm.Client(listed(servers)) as client, qmm.Client(servers[0].address) as rival:
+        before_the_first_commit(monkeypatch, lambda: put(rival, 1))
+        with pytest.raises(qmm.Error, match=r"may hold the upload.*ALREADY_EXISTS"):
+            client.put_weights("w", np.full((64, 64), 2, np.float32), EXACT)
+        for _ in range(4):
+            with pytest.raises(qmm.Error, match="FAILED_PRECONDITION"):
+                value_of(client)
 
 
 @pytest.mark.parametrize("earlier", [False, True])
 def test_an_upload_whose_answer_was_lost_answers_no_call(server, client, monkeypatch, earlier):
-    send = qmm._catalog.Catalog._send
+    finish_commit = StagedUpload.finish_commit
 
-    def lose_the_answer(*arguments):
-        send(*arguments)
+    def lose_the_answer(upload):
+        finish_commit(upload)
         raise qmm.Error(grpc.StatusCode.DEADLINE_EXCEEDED, "too late")
 
     if earlier:
         put(client, 1)
     with qmm.Client(server.address) as unlucky:
-        with monkeypatch.context() as patch, pytest.raises(qmm.Error, match="1 may hold it"):
-            patch.setattr(qmm._catalog.Catalog, "_send", staticmethod(lose_the_answer))
+        with monkeypatch.context() as patch, pytest.raises(qmm.Error, match="may hold the upload"):
+            patch.setattr(StagedUpload, "finish_commit", lose_the_answer)
             put(unlucky, 2)
         with pytest.raises(qmm.Error, match="FAILED_PRECONDITION"):
             value_of(unlucky)
@@ -105,7 +142,7 @@ def test_an_upload_that_runs_out_of_time_does_not_pass_over_healthy_replicas(sta
             put(client, 2, timeout=1)
         servers[1].process.send_signal(signal.SIGCONT)
         assert {value_of(client) for _ in range(9)} == {1}
-        assert [held_by(server) for server in servers[1:]] == [[info]] * 2
+        assert [held_by(server) for server in servers] == [[info]] * 3
 
 
 def test_an_upload_that_was_replaced_does_not_return_to_an_empty_replica(start_server):
@@ -120,23 +157,23 @@ def test_an_upload_that_was_replaced_does_not_return_to_an_empty_replica(start_s
     assert [held_by(server) for server in servers] == [[], [replacement]]
 
 
-def test_an_interrupted_upload_is_withdrawn(start_server, monkeypatch):
-    servers, send, sends = [start_server() for _ in range(3)], qmm._catalog.Catalog._send, []
+def test_an_interrupted_upload_changes_nothing(start_server, monkeypatch):
+    servers, await_staging, staged = (
+        [start_server() for _ in range(3)],
+        StagedUpload.await_staging,
+        [],
+    )
 
-    def interrupt_the_second(*arguments):
-        sends.append(send(*arguments))
-        if len(sends) == 2:
+    def interrupt_the_second(upload):
+        staged.append(await_staging(upload))
+        if len(staged) == 2:
             raise KeyboardInterrupt
-        return sends[-1]
+        return staged[-1]
 
-    monkeypatch.setattr(qmm._catalog.Catalog, "_send", staticmethod(interrupt_the_second))
-    with qmm.Client(listed(servers)) as client:
-        with pytest.raises(KeyboardInterrupt, match=r"1 of 3 replicas took.*1 may hold it"):
-            put(client, 2)
-        assert held_by(servers[0]) == []
-        for _ in range(6):
-            with pytest.raises(qmm.Error, match=r"NOT_FOUND|FAILED_PRECONDITION"):
-                value_of(client)
+    monkeypatch.setattr(StagedUpload, "await_staging", interrupt_the_second)
+    with qmm.Client(listed(servers)) as client, pytest.raises(KeyboardInterrupt):
+        put(client, 2)
+    assert [held_by(server) for server in servers] == [[], [], []]
 
 
 def test_an_operation_never_uses_weights_that_were_replaced(swiglu_server):
