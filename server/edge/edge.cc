@@ -7,7 +7,6 @@
 #include <span>
 #include <utility>
 
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "grpc/grpc.h"
@@ -16,6 +15,7 @@
 #include "grpcpp/server_builder.h"
 #include "kernels/plugin/status_macros.h"
 #include "server/core/errors.h"
+#include "server/core/host_port.h"
 #include "server/edge/calls.h"
 #include "server/edge/full_sockets.h"
 #include "server/edge/handoff.h"
@@ -54,10 +54,7 @@ absl::Status CheckAddress(const std::string& address) {
     if (path.empty() || !UnixSocketIsLive(path)) return absl::OkStatus();
     return absl::UnavailableError("another process is listening on " + Quoted(address));
   }
-  const size_t colon = address.rfind(':');
-  uint32_t port = 0;
-  if (colon == std::string::npos || !absl::SimpleAtoi(address.substr(colon + 1), &port) ||
-      port > 65535) {
+  if (!IsHostPort(address)) {
     return absl::InvalidArgumentError("expected HOST:PORT or unix:PATH to listen on, got " +
                                       Quoted(address));
   }
@@ -83,8 +80,7 @@ absl::StatusOr<std::unique_ptr<grpc::Server>> Listen(grpc::ServerBuilder& builde
   }
   for (size_t i = 0; i < addresses.size(); ++i) {
     std::string& address = addresses[i];
-    if (!IsUnix(address))
-      address = absl::StrCat(address.substr(0, address.rfind(':') + 1), ports[i]);
+    if (!IsUnix(address)) address = WithPort(address, ports[i]);
   }
   return server;
 }

@@ -8,7 +8,6 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/plugin/build_info.h"
 #include "prometheus/counter.h"
@@ -18,6 +17,7 @@
 #include "prometheus/registry.h"
 #include "server/core/engine.h"
 #include "server/core/errors.h"
+#include "server/core/host_port.h"
 #include "server/telemetry/log.h"
 
 namespace qmm::server {
@@ -124,10 +124,7 @@ class PrometheusTelemetry final : public Telemetry {
   }
 
   absl::StatusOr<std::string> Expose(const std::string& address) override {
-    const size_t colon = address.rfind(':');
-    uint32_t port = 0;
-    if (colon == std::string::npos || colon == 0 ||
-        !absl::SimpleAtoi(address.substr(colon + 1), &port) || port > 65535) {
+    if (!IsHostPort(address)) {
       return absl::InvalidArgumentError("--metrics_listen: expected HOST:PORT, got " +
                                         Quoted(address));
     }
@@ -139,7 +136,7 @@ class PrometheusTelemetry final : public Telemetry {
     }
     exposer_->RegisterCollectable(registry_);
     exposer_->RegisterCollectable(levels_);
-    return absl::StrCat(address.substr(0, colon + 1), exposer_->GetListeningPorts().front());
+    return WithPort(address, exposer_->GetListeningPorts().front());
   }
 
   void RecordCall(const CallRecord& call, const absl::Status& status) override {
