@@ -156,8 +156,10 @@ absl::StatusOr<bool> Attempt::Repair(const Outcome& failure) const {
     });
   }
   for (const WeightsRef& weights : own_weights_) {
+    // The call raced with this client's upload, and the replica may well lack nothing.
+    if (catalog.DigestOf(weights.name) != weights.digest) continue;
     QMM_ASSIGN_OR_RETURN(const bool present, catalog.Restore(weights.name, failure.peer));
-    // Without a copy to restore, a call that only raced with this client's upload can still go on.
+    // Restore waits for an upload in progress, so the race may show only now.
     if (!present && catalog.DigestOf(weights.name) == weights.digest) return false;
   }
   return true;

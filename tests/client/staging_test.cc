@@ -1,20 +1,22 @@
-// What can happen to an upload between its staging and its commit.
+// What can happen while an upload is under way.
 #include <unistd.h>
 
 #include <filesystem>
 #include <future>
+#include <vector>
 
 #include "tests/client/testing.h"
 
 namespace qmm::test {
 namespace {
 
+constexpr float kHold = 1001;  // the back end then waits for the gate
+
 // An upload to two replicas, which the first has staged and the second is yet to.
 class HalfStagedUploadTest : public testing::Test {
  protected:
   void SetUp() override {
     ASSERT_OK(second_client_->PutWeights(FilledWeights("other", 4, 16, 1)));
-    constexpr float kHold = 1001;  // the back end then waits for the gate
     held_ = StartProduct(*second_client_, Product(Filled({256, 16}, kHold), "other"));
     ASSERT_TRUE(Eventually([&] { return std::filesystem::exists(gate_ + ".held"); }));
   }
@@ -92,6 +94,28 @@ TEST_F(HalfStagedUploadTest, ChangesNothingIfItsTimeRunsOut) {
   EXPECT_TRUE(Eventually([&] { return second_->Metric("qmm_upload_bytes") == 0; }));
   EXPECT_EQ(Sum(*Connect({.address = first_->address()})).value_or(0), 16);
   EXPECT_TRUE(absl::IsNotFound(Sum(*second_client_).status()));
+}
+
+TEST(ReplacementTest, CallsThatRacedWithItAreSentAgainWithoutAskingTheServer) {
+  const std::string gate = testing::TempDir() + "qmm-race-gate-" + std::to_string(getpid());
+  const auto server = StartServer(
+      {"--backend=injected", "--plugin_arg=injected.gate=" + gate, "--max_stream_calls=1"});
+  const auto client =
+      Connect({.address = server->address(), .transport = Transport::kStream, .connections = 1});
+  ASSERT_OK(client->PutWeights(FilledWeights("w", 4, 16, 1)));
+  auto held = StartProduct(*client, Product(Filled({1, 16}, kHold), "w"));
+  ASSERT_TRUE(Eventually([&] { return std::filesystem::exists(gate + ".held"); }));
+  std::vector<std::future<absl::StatusOr<TensorResult>>> unread(20);
+  for (auto& call : unread) call = StartProduct(*client, Product(Filled({1, 16}, 1), "w"));
+  ASSERT_OK(client->PutWeights(FilledWeights("w", 4, 16, 2)));
+  std::filesystem::rename(gate + ".held", gate);
+  EXPECT_OK(held.get());
+  for (auto& call : unread) EXPECT_EQ(UniformValue(call.get()).value_or(0), 32);
+  std::filesystem::remove(gate);
+  EXPECT_EQ(server->Metric(R"(qmm_requests_total{code="FAILED_PRECONDITION",rpc="ScaledGemm"})"),
+            20);
+  EXPECT_EQ(server->Metric(R"(qmm_requests_total{code="OK",rpc="ListWeights"})"),
+            2);  // the uploads'
 }
 
 }  // namespace
