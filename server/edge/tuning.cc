@@ -37,6 +37,10 @@ void TuneTransport(grpc::ServerBuilder& builder, const TransportLimits& limits) 
   builder.SetMaxSendMessageSize(-1);  // replies are measured before they are computed
   builder.SetResourceQuota(grpc::ResourceQuota("qmm").Resize(limits.max_buffered_bytes));
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, limits.max_connection_calls);
+  // Newer releases cancel calls once a thousand wait to be handed over, with no hint and no metric.
+  // The quota bounds them, and the server sheds what it cannot take.
+  builder.AddChannelArgument("grpc.server.max_pending_requests", INT_MAX - 1);
+  builder.AddChannelArgument("grpc.server.max_pending_requests_hard_limit", INT_MAX);
   if (const auto age = static_cast<int>(limits.max_connection_age.count()); age > 0) {
     // A client resolves its name again only when a connection ends. The grace is unlimited, so the
     // calls, streams and regions of an aged connection go on for as long as they like.

@@ -1,6 +1,7 @@
 """Limits, shedding, cancellation, and clients that stall."""
 
 import queue
+import signal
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,19 @@ import grpc
 import numpy as np
 import pytest
 import wire
-from harness import F32, HOLD, Client, connect, fails, ones, product, pushback, sums, wait_until
+from harness import (
+    F32,
+    HOLD,
+    TIMEOUT,
+    Client,
+    connect,
+    fails,
+    ones,
+    product,
+    pushback,
+    sums,
+    wait_until,
+)
 
 
 def test_what_can_never_fit_is_refused_without_a_retry_hint(start):
@@ -69,6 +82,18 @@ def test_a_full_queue_sheds_with_a_retry_hint(start):
     assert [sums(call.result()) for call in calls] == [{16000}, {16}, {16}]
     shed = [server.metrics()[f'qmm_shed_total{{reason="{why}"}}'] for why in ("bytes", "calls")]
     assert shed == [1, 1]
+
+
+def test_thousands_of_calls_that_arrive_together_are_answered_or_shed(start):
+    server = start("--backend=cpu", "--spin=0").with_ones()
+    clients = [Client(connect(server.address)) for _ in range(32)]
+    stubs, request = [client.stub("ScaledGemm") for client in clients], product(1)
+    assert all(stub(request) for stub in stubs)
+    server.process.send_signal(signal.SIGSTOP)  # as a container's CPU quota would
+    calls = [stub.future(request, TIMEOUT) for stub in stubs * 250]
+    server.process.send_signal(signal.SIGCONT)
+    for error in filter(None, (call.exception() for call in calls)):
+        assert error.code().name == "RESOURCE_EXHAUSTED" and pushback(error) > 0
 
 
 def test_cancelled_and_expired_calls_leave_the_queue_unlaunched(start):

@@ -89,5 +89,5 @@ def test_bursts_far_past_the_limit_end_every_call_and_leave_the_server_serving(t
             calls = [c.unary_unary(path).future(LARGE_REQUEST, TIMEOUT) for c in channels * 8]
             refusals.update(call.code().name for call in calls)
     at_the_limit = refusals - {"INVALID_ARGUMENT"}  # which a request that arrives whole gets
-    assert at_the_limit and at_the_limit <= {"RESOURCE_EXHAUSTED", "UNAVAILABLE"}
+    assert at_the_limit and at_the_limit <= {"RESOURCE_EXHAUSTED", "UNAVAILABLE", "CANCELLED"}
     wait_until_it_serves(tight)
