@@ -6,6 +6,7 @@
 #include <csignal>
 #include <cstdlib>
 #include <future>
+#include <string>
 #include <thread>
 
 #include "kernels/plugin/status_macros.h"
@@ -35,6 +36,10 @@ void RaiseFileLimit() {
   if (getrlimit(RLIMIT_NOFILE, &files) != 0) return;
   files.rlim_cur = files.rlim_max;
   setrlimit(RLIMIT_NOFILE, &files);
+  constexpr rlim_t kFewFiles = 4096;
+  if (files.rlim_max >= kFewFiles) return;
+  Log(LogLevel::kWarning, "few open files are allowed; a port may stop accepting if they run out",
+      {{"limit", std::to_string(files.rlim_max)}});
 }
 
 void ServeUntilStopped(Server& server, Duration grace) {
@@ -51,6 +56,7 @@ void ServeUntilStopped(Server& server, Duration grace) {
 absl::Status Run(int argc, char** argv) {
   QMM_ASSIGN_OR_RETURN(const Config config, ParseCommandLine(argc, argv));
   QMM_ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Create(config));
+  RaiseFileLimit();
   serving = true;
   QMM_RETURN_IF_ERROR(server->Listen());
   const auto stopped =
@@ -72,7 +78,6 @@ absl::Status Run(int argc, char** argv) {
 int main(int argc, char** argv) {
   namespace server = qmm::server;
   server::KeepMallocPages();
-  server::RaiseFileLimit();
   std::signal(SIGTERM, server::OnSignal);
   std::signal(SIGINT, server::OnSignal);
   std::signal(SIGPIPE, SIG_IGN);

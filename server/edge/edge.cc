@@ -168,7 +168,9 @@ class GrpcEdge final : public Edge {
     constexpr std::chrono::milliseconds kTimeToFlush(250);
     while (closed.wait_for(kTimeToFlush) == std::future_status::timeout) {
       grpc_server_cancel_all_calls(server.c_server());
-      full_sockets_->CutOff(Clock::now(), /*patience=*/{});
+      // Until the deadline, a full socket may be one that its client is still reading.
+      if (const TimePoint now = Clock::now(); now >= deadline)
+        full_sockets_->CutOff(now, /*patience=*/{});
     }
     health_only_.reset();
     return drained;

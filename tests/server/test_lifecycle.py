@@ -25,7 +25,7 @@ from harness import (
     sums,
     wait_until,
 )
-from server_process import StartError
+from server_process import ServerProcess, StartError
 
 
 def watch_health(server):
@@ -181,6 +181,15 @@ def test_calls_streams_and_regions_outlive_their_connections_age(start):
     stream.send(1, scaled_gemm=product(2))
     assert sums(held.result()) == {16000} and sums(stream.finish()[1].scaled_gemm) == {32}
     assert not region.call.done()
+
+
+@pytest.mark.parametrize("limit", [256, 4096])
+def test_a_low_limit_on_open_files_is_warned_of(tmp_path, limit):
+    program = tmp_path / "limited"
+    program.write_text(f'#!/bin/sh\nulimit -n {limit}\nexec "{PROGRAM}" "$@"\n')
+    program.chmod(0o755)
+    with ServerProcess(program, "--backend=cpu") as server:
+        assert ("few open files" in server.log()) == (limit < 4096)
 
 
 def test_metrics_count_calls_batches_and_stages(start):
