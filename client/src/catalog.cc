@@ -73,7 +73,7 @@ absl::StatusOr<WeightsInfo> Catalog::Put(PutWeightsRequest request, absl::Time d
   const std::string name = request.name;
   const std::lock_guard changing(ChangeMutex(name));
   Delivery delivery = {.earlier = {.digest = kFailedUpload}};
-  const absl::Status status = RetryPolicy(options_.max_attempts, deadline).Run([&] {
+  absl::Status status = RetryPolicy(options_.max_attempts, deadline).Run([&] {
     return Deliver(request, deadline, delivery);
   });
   if (!status.ok() && !delivery.may_be_held) return status;
