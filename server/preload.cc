@@ -29,8 +29,7 @@ absl::Status PutLayer(Engine& engine, Stream& stream, const checkpoint::Layer& l
   }
   const WeightsInput input{&loaded.weights, loaded.quantize, &quantized,
                            loaded.bias ? &*loaded.bias : nullptr};
-  return engine.weights.Put(stream, layer.name, input, loaded.activations, /*replace=*/false)
-      .status();
+  return engine.weights.Put(stream, {layer.name, input, loaded.activations}).status();
 }
 
 }  // namespace

@@ -73,7 +73,7 @@ class TwoStepUpload {
   enum class Progress { kArriving, kStaging, kCommitted };
 
   // `respond` is told that the weights are staged, or why they will not be. After kStaging, wait
-  // for it before doing anything else.
+  // for it before doing anything else, and after a failure do nothing.
   static std::unique_ptr<TwoStepUpload> Start(const Api& api, Caller caller, Respond respond);
   virtual ~TwoStepUpload() = default;
 

@@ -57,8 +57,10 @@ class Call final : public Job {
     const TimePoint finished = Clock::now();
     Reply reply = status.ok() ? make_reply(stats) : Reply{};
     const TimePoint now = Clock::now();
-    telemetry_.RecordCall(
-        {rpc, trace_id_, now - arrived, submitted - arrived, stats, now - finished}, status);
+    if (rpc != Rpc::kStageWeights || !status.ok()) {  // a staged upload has yet to end
+      telemetry_.RecordCall(
+          {rpc, trace_id_, now - arrived, submitted - arrived, stats, now - finished}, status);
+    }
     CountStaged(-staged_bytes_);
     std::exchange(respond_, nullptr)(status, std::move(reply));  // lets go of the RPC
   }

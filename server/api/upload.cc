@@ -42,12 +42,13 @@ bool DescribesWeights(const v1::PutWeightsRequest& message) {
 class Intake {
  public:
   // Runs on that stream's thread. The share is the upload's, of --max_upload_bytes.
-  using OnStaged = std::function<absl::Status(const WeightStore::Staged&, const Quota::Share&)>;
+  using Store = std::function<absl::StatusOr<WeightStore::Entry>(
+      Stream&, const WeightStore::Request&, const Quota::Share&)>;
 
-  Intake(const Api& api, Rpc rpc, Caller caller, Respond respond, OnStaged on_staged)
+  Intake(const Api& api, Rpc rpc, Caller caller, Respond respond, Store store)
       : api_(api),
         call_(std::make_shared<Call>(api.telemetry, rpc, std::move(caller), std::move(respond))),
-        on_staged_(std::move(on_staged)) {}
+        store_(std::move(store)) {}
 
   // Until Submit or Fail, which are the last use.
   bool open() const { return call_ != nullptr; }
@@ -96,11 +97,11 @@ class Intake {
       QMM_ASSIGN_OR_RETURN(activations, ReadOptions("activations", message.activations()));
       QMM_RETURN_IF_ERROR(CheckServed(plan.backend(), {activations.format, stored.format}));
     }
-    QMM_RETURN_IF_ERROR(engine.weights.CheckRoom(
-        message.name(), PackedBytesEstimate(stored.format, stored.rows, stored.cols)));
+    const int64_t packed_bytes = PackedBytesEstimate(stored.format, stored.rows, stored.cols);
+    QMM_RETURN_IF_ERROR(engine.weights.CheckRoom(message.name(), packed_bytes));
 
     QMM_ASSIGN_OR_RETURN(const Quota::Share share,
-                         AdmitUpload(engine.uploads, plan.layout.bytes()));
+                         AdmitUpload(engine.uploads, std::max(plan.layout.bytes(), packed_bytes)));
     QMM_ASSIGN_OR_RETURN(const Lease memory, MapUpload(plan.layout.bytes(), share));
     call_->Hold(memory);
     plan.layout.Bind(memory.get(), Memory::kHost, bytes);
@@ -111,13 +112,11 @@ class Intake {
     // On the wire, StageWeights has the same response.
     const auto response = std::make_shared<v1::PutWeightsResponse>();
     call_->bytes = kSlowJobBytes;
-    call_->work = [&engine, response, share, on_staged = std::move(on_staged_),
-                   name = message.name(), input, activations,
-                   replace = message.replace()](Stream& stream) -> absl::Status {
-      QMM_ASSIGN_OR_RETURN(const WeightStore::Staged staged,
-                           engine.weights.Stage(stream, name, input, activations, replace));
-      Describe(*staged.weights, *response->mutable_weights());
-      return on_staged(staged, share);
+    const WeightStore::Request request = {message.name(), input, activations, message.replace()};
+    call_->work = [response, share, request, store = std::move(store_)](Stream& stream) {
+      const absl::StatusOr<WeightStore::Entry> weights = store(stream, request, share);
+      if (weights.ok()) Describe(**weights, *response->mutable_weights());
+      return weights.status();
     };
     call_->make_reply = [response](const JobStats&) { return SerializeSkeleton(*response); };
     return absl::OkStatus();
@@ -150,7 +149,7 @@ class Intake {
 
   const Api& api_;
   std::shared_ptr<Call> call_;
-  OnStaged on_staged_;
+  Store store_;
   bool started_ = false;
   std::vector<Part> parts_;
 };
@@ -158,11 +157,10 @@ class Intake {
 class DirectUpload final : public Upload {
  public:
   DirectUpload(const Api& api, Caller caller, Respond respond)
-      : intake_(
-            api, Rpc::kPutWeights, std::move(caller), std::move(respond),
-            [&store = api.engine.weights](const WeightStore::Staged& staged, const Quota::Share&) {
-              return store.Commit(staged).status();
-            }) {}
+      : intake_(api, Rpc::kPutWeights, std::move(caller), std::move(respond),
+                [&api](Stream& stream, const WeightStore::Request& request, const Quota::Share&) {
+                  return api.engine.weights.Put(stream, request);
+                }) {}
 
   absl::Status Add(const Rope& bytes) override {
     v1::PutWeightsRequest message;
@@ -180,12 +178,10 @@ class DirectUpload final : public Upload {
 class StagingUpload final : public TwoStepUpload {
  public:
   StagingUpload(const Api& api, Caller caller, Respond respond)
-      : store_(api.engine.weights),
+      : api_(api),
+        trace_id_(caller.trace_id),
         intake_(api, Rpc::kStageWeights, std::move(caller), std::move(respond),
-                [held = held_](const WeightStore::Staged& staged, const Quota::Share& share) {
-                  *held = {staged, share};
-                  return absl::OkStatus();
-                }) {}
+                std::bind_front(&Held::Stage, held_, std::ref(api.engine.weights))) {}
 
   absl::StatusOr<Progress> Add(const Rope& bytes) override {
     v1::StageWeightsRequest message;
@@ -193,8 +189,8 @@ class StagingUpload final : public TwoStepUpload {
     if (!intake_.open()) {
       if (!message.has_commit())
         return Invalid("step", "expected commit, as the weights are staged");
-      const std::shared_ptr<const Held> held = std::move(held_);
-      QMM_RETURN_IF_ERROR(store_.Commit(held->staged).status());
+      api_.engine.weights.Commit(held_->staged);
+      Release(absl::OkStatus());
       return Progress::kCommitted;
     }
     if (message.has_stage()) {
@@ -207,19 +203,35 @@ class StagingUpload final : public TwoStepUpload {
   }
 
   void Abandon(const absl::Status& why) override {
-    held_.reset();
-    if (intake_.open()) intake_.Fail(why);
+    if (intake_.open()) return intake_.Fail(why);
+    Release(why);
   }
 
  private:
+  // Shared with the job, which may outlast this.
   struct Held {
+    absl::StatusOr<WeightStore::Entry> Stage(WeightStore& store, Stream& stream,
+                                             const WeightStore::Request& request,
+                                             const Quota::Share& upload_share) {
+      QMM_ASSIGN_OR_RETURN(staged, store.Stage(stream, request));
+      share = upload_share;
+      return staged.weights;
+    }
+
     WeightStore::Staged staged;
     Quota::Share share;  // bounds the replacements that wait beside what they replace
   };
 
-  WeightStore& store_;
-  std::shared_ptr<Held> held_ =
-      std::make_shared<Held>();  // shared with a job that may outlast this
+  // Ends a staged upload. Its name is free before the client hears of that.
+  void Release(const absl::Status& status) {
+    *held_ = {};
+    api_.telemetry.RecordCall({Rpc::kStageWeights, trace_id_, Clock::now() - arrived_}, status);
+  }
+
+  const Api& api_;
+  const std::string trace_id_;
+  const TimePoint arrived_ = Clock::now();
+  const std::shared_ptr<Held> held_ = std::make_shared<Held>();
   Intake intake_;
 };
 

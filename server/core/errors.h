@@ -10,8 +10,8 @@
 
 namespace qmm::server {
 
-// The limit that a call was shed at.
-enum class ShedReason : char { kBytes, kCalls, kDelay };
+// The limit that a call was shed at, or for kName, the other upload that it has to wait for.
+enum class ShedReason : char { kBytes, kCalls, kDelay, kName };
 
 struct Overload {
   ShedReason reason;

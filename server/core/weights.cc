@@ -153,18 +153,35 @@ absl::Status WeightStore::CheckRoom(std::string_view name, int64_t bytes) {
   return CheckBytes(name, bytes);
 }
 
-absl::StatusOr<WeightStore::Entry> WeightStore::Put(Stream& stream, const std::string& name,
-                                                    const WeightsInput& input,
-                                                    const QuantizeOptions& activations,
-                                                    bool replace) {
-  QMM_ASSIGN_OR_RETURN(const Staged staged, Stage(stream, name, input, activations, replace));
-  return Commit(staged);
+absl::StatusOr<WeightStore::Entry> WeightStore::Put(Stream& stream, const Request& request) {
+  Lock lock(mutex_, std::defer_lock);
+  QMM_ASSIGN_OR_RETURN(Entry weights, Prepare(stream, request, lock));
+  Install(weights, lock);
+  return weights;
 }
 
-absl::StatusOr<WeightStore::Staged> WeightStore::Stage(Stream& stream, const std::string& name,
-                                                       const WeightsInput& input,
-                                                       const QuantizeOptions& activations,
-                                                       bool replace) {
+absl::StatusOr<WeightStore::Staged> WeightStore::Stage(Stream& stream, const Request& request) {
+  Lock lock(mutex_, std::defer_lock);
+  QMM_ASSIGN_OR_RETURN(const Entry weights, Prepare(stream, request, lock));
+  const auto claim = claims_.try_emplace(request.name, Claim{weights}).first;
+  ++claim->second.holders;
+  lock.unlock();
+  // It has a share of the weights, so that they are not freed under the lock.
+  const auto release = [claim, weights](WeightStore* store) {
+    const std::lock_guard releasing(store->mutex_);
+    if (--claim->second.holders == 0) store->claims_.erase(claim);
+  };
+  return Staged{weights, {this, release}};
+}
+
+void WeightStore::Commit(const Staged& staged) {
+  Lock lock(mutex_);
+  Install(staged.weights, lock);
+}
+
+absl::StatusOr<WeightStore::Entry> WeightStore::Prepare(Stream& stream, const Request& request,
+                                                        Lock& lock) {
+  const auto& [name, input, activations, replace] = request;
   if (input.bias != nullptr) QMM_RETURN_IF_ERROR(CheckBias(*input.bias));
   const absl::StatusOr<WeightsSource> source = PrepareWeights(stream, input);
   if (!source.ok()) return Prefixed("weights.", source.status());
@@ -173,9 +190,9 @@ absl::StatusOr<WeightStore::Staged> WeightStore::Stage(Stream& stream, const std
       ResidentWeights{name, matrix.format, matrix.rows, matrix.cols, source->bias.has_value(),
                       activations, Digest(*source, activations)});
 
-  std::unique_lock lock(mutex_);
-  QMM_ASSIGN_OR_RETURN(const Entry same, FindSame(*weights, replace));
-  if (same) return Staged{same, replace, Reserve(*same)};
+  lock.lock();
+  QMM_ASSIGN_OR_RETURN(Entry same, FindSame(*weights, replace));
+  if (same) return same;
   QMM_RETURN_IF_ERROR(
       CheckBytes(name, PackedBytesEstimate(matrix.format, matrix.rows, matrix.cols)));
   lock.unlock();
@@ -183,19 +200,16 @@ absl::StatusOr<WeightStore::Staged> WeightStore::Stage(Stream& stream, const std
   QMM_ASSIGN_OR_RETURN(weights->packed, stream.PackWeights(*source));
 
   lock.lock();
+  QMM_ASSIGN_OR_RETURN(same, FindSame(*weights, replace));
+  if (same) return same;
   QMM_RETURN_IF_ERROR(CheckBytes(name, weights->packed->device_bytes()));
-  return Staged{weights, replace, Reserve(*weights)};
+  return weights;
 }
 
-absl::StatusOr<WeightStore::Entry> WeightStore::Commit(const Staged& staged) {
-  const ResidentWeights& weights = *staged.weights;
-  Entry other;  // declared before the lock, so that replaced weights are freed after it
-  const std::lock_guard lock(mutex_);
-  QMM_ASSIGN_OR_RETURN(other, FindSame(weights, staged.replace));
-  if (other) return other;
-  bytes_ += weights.packed->device_bytes() - BytesOf(weights.name);
-  other = std::exchange(entries_[weights.name], staged.weights);
-  return staged.weights;
+void WeightStore::Install(const Entry& weights, Lock& lock) {
+  bytes_ += weights->packed->device_bytes() - BytesOf(weights->name);
+  const Entry replaced = std::exchange(entries_[weights->name], weights);
+  lock.unlock();  // before they are freed
 }
 
 absl::StatusOr<WeightStore::Entry> WeightStore::Find(std::string_view name) {
@@ -237,11 +251,21 @@ int64_t WeightStore::count() {
 absl::StatusOr<WeightStore::Entry> WeightStore::FindSame(const ResidentWeights& weights,
                                                          bool replace) const {
   const auto found = entries_.find(weights.name);
-  if (found == entries_.end()) return Entry();
-  if (found->second->digest == weights.digest) return found->second;
-  if (replace) return Entry();
-  return absl::AlreadyExistsError("name: " + Quoted(weights.name) +
-                                  " holds other weights; set `replace` to replace them");
+  const Entry held = found != entries_.end() ? found->second : nullptr;
+  const bool same = held && held->digest == weights.digest;
+  if (held && !same && !replace) {
+    return absl::AlreadyExistsError("name: " + Quoted(weights.name) +
+                                    " holds other weights; set `replace` to replace them");
+  }
+  const auto claim = claims_.find(weights.name);
+  if (claim == claims_.end()) return same ? held : nullptr;
+  if (claim->second.weights->digest == weights.digest) return claim->second.weights;
+  // Waiting as long again doubles the pause, so a few retries outlast a slow upload.
+  using std::chrono::milliseconds;
+  const auto age =
+      std::chrono::ceil<milliseconds>(std::chrono::steady_clock::now() - claim->second.since);
+  return ShedError({ShedReason::kName, std::clamp(age, kDefaultRetryAfter, milliseconds(10'000))},
+                   "another upload of " + Quoted(weights.name) + " awaits its commit");
 }
 
 int64_t WeightStore::BytesOf(std::string_view name) const {
@@ -249,25 +273,16 @@ int64_t WeightStore::BytesOf(std::string_view name) const {
   return found == entries_.end() ? 0 : found->second->packed->device_bytes();
 }
 
-// A name takes the room of the largest weights that it holds or may be about to.
+// A name takes the room of the larger of what it holds and what is staged for it.
 absl::Status WeightStore::CheckBytes(std::string_view name, int64_t bytes) const {
   int64_t left = max_bytes_ - bytes_ + BytesOf(name);
-  for (const auto& [other, sizes] : staged_bytes_) {
-    if (other != name) left -= std::max<int64_t>(*sizes.rbegin() - BytesOf(other), 0);
+  for (const auto& [other, claim] : claims_) {
+    if (other == name) continue;
+    left -= std::max<int64_t>(claim.weights->packed->device_bytes() - BytesOf(other), 0);
   }
   if (bytes <= left) return absl::OkStatus();
   return absl::ResourceExhaustedError(absl::StrCat("weights: ", bytes, " bytes are needed, and ",
                                                    left, " are left of --max_resident_bytes"));
-}
-
-std::shared_ptr<void> WeightStore::Reserve(const ResidentWeights& weights) {
-  const auto sizes = staged_bytes_.try_emplace(weights.name).first;
-  const auto size = sizes->second.insert(weights.packed->device_bytes());
-  return {this, [sizes, size](WeightStore* store) {
-            const std::lock_guard lock(store->mutex_);
-            sizes->second.erase(size);
-            if (sizes->second.empty()) store->staged_bytes_.erase(sizes);
-          }};
 }
 
 }  // namespace qmm::server

@@ -1,12 +1,12 @@
 // From a caller's matrix to weights on the device, and the names that resident weights go by.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
-#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -56,24 +56,30 @@ class WeightStore {
  public:
   using Entry = std::shared_ptr<const ResidentWeights>;
 
-  // Weights that are ready for their name, which has room for them for as long as this lives.
+  struct Request {
+    std::string name;
+    WeightsInput input;
+    QuantizeOptions activations;
+    bool replace = false;
+  };
+
+  // Weights that are ready for their name. For as long as this lives, the name keeps room for them
+  // and takes no other content, so uploads that race end alike on every replica.
   struct Staged {
     Entry weights;
-    bool replace = false;
-    std::shared_ptr<void> room;
+    std::shared_ptr<void> claim;
   };
 
   explicit WeightStore(int64_t max_bytes) : max_bytes_(max_bytes) {}
 
   // The checks of Put that need only a name and a size, for refusing an upload at its start.
   absl::Status CheckRoom(std::string_view name, int64_t bytes);
-  // Changes nothing unless it succeeds. Putting the same content again is always fine.
-  absl::StatusOr<Entry> Put(Stream& stream, const std::string& name, const WeightsInput& input,
-                            const QuantizeOptions& activations, bool replace);
-  // Put in two steps. Commit fails only without `replace`, if the name has been taken meanwhile.
-  absl::StatusOr<Staged> Stage(Stream& stream, const std::string& name, const WeightsInput& input,
-                               const QuantizeOptions& activations, bool replace);
-  absl::StatusOr<Entry> Commit(const Staged& staged);
+  // Changes nothing unless it succeeds. Putting the same content again is always fine. Sheds the
+  // request while other content is staged under the name.
+  absl::StatusOr<Entry> Put(Stream& stream, const Request& request);
+  // Put in two steps, of which only the first can fail.
+  absl::StatusOr<Staged> Stage(Stream& stream, const Request& request);
+  void Commit(const Staged& staged);
 
   absl::StatusOr<Entry> Find(std::string_view name);
   absl::Status Delete(std::string_view name);
@@ -84,17 +90,29 @@ class WeightStore {
   int64_t max_bytes() const { return max_bytes_; }
 
  private:
-  // These need the lock. The first returns what is there if it has this digest, else null.
+  using Lock = std::unique_lock<std::mutex>;
+
+  struct Claim {
+    Entry weights;
+    std::chrono::steady_clock::time_point since = std::chrono::steady_clock::now();
+    int holders = 0;
+  };
+
+  // Packs weights that the name may take. On success it leaves `lock` locked, so they still may.
+  absl::StatusOr<Entry> Prepare(Stream& stream, const Request& request, Lock& lock);
+  // Releases the lock.
+  void Install(const Entry& weights, Lock& lock);
+
+  // These need the lock. The first returns what is there or staged with this digest, else null.
   absl::StatusOr<Entry> FindSame(const ResidentWeights& weights, bool replace) const;
   int64_t BytesOf(std::string_view name) const;
   absl::Status CheckBytes(std::string_view name, int64_t bytes) const;
-  std::shared_ptr<void> Reserve(const ResidentWeights& weights);
 
   const int64_t max_bytes_;
   std::mutex mutex_;  // guards the rest
   std::map<std::string, Entry, std::less<>> entries_;
   int64_t bytes_ = 0;
-  std::map<std::string, std::multiset<int64_t>> staged_bytes_;  // by name
+  std::map<std::string, Claim> claims_;  // by name
 };
 
 }  // namespace qmm::server

@@ -90,12 +90,12 @@ class StageCall final : public LastingCall {
 
   void OnRead(bool ok) {
     StopWaitingForClient();
-    if (!ok) return Abandon(absl::CancelledError("the upload ended without a commit"));
     Lock lock(mutex_);
     busy_ = true;
     const std::optional<absl::Status> closing = closing_;
     lock.unlock();
     if (closing) return Abandon(*closing);
+    if (!ok) return Abandon(absl::CancelledError("the upload ended without a commit"));
 
     const absl::StatusOr<Progress> progress = upload_->Add(Received(message_).rope());
     if (!progress.ok()) return Abandon(progress.status());

@@ -99,7 +99,7 @@ class PrometheusTelemetry final : public Telemetry {
       stages_[i++] = &stages.Add({{"stage", stage}}, TimeBuckets());
     }
     auto& shed = Add(prometheus::BuildCounter(), "qmm_shed_total", "Calls shed under overload.");
-    for (size_t i = 0; const char* reason : {"bytes", "calls", "delay"}) {
+    for (size_t i = 0; const char* reason : {"bytes", "calls", "delay", "name"}) {
       shed_[i++] = &shed.Add({{"reason", reason}});
     }
     auto& limits = Add(prometheus::BuildGauge(), "qmm_limit_bytes", "The limits on memory.");
@@ -213,7 +213,7 @@ class PrometheusTelemetry final : public Telemetry {
   std::atomic<Counter*> requests_by_code_[kRpcNames.size()][kStatusCodes] = {};
   std::array<Histogram*, kRpcNames.size()> durations_{};
   std::array<Histogram*, 4> stages_{};
-  std::array<Counter*, 3> shed_{};
+  std::array<Counter*, 4> shed_{};
   LogBudget shed_lines_{"shed"};
   LogBudget failed_lines_{"failed"};
   LogBudget slow_lines_{"slow"};

@@ -61,7 +61,7 @@ class EngineTest : public testing::Test {
     const HostMatrix codes = reference::Quantize(dense.view(), {Format::kFp8Tensor, 1.0f});
     const Matrix matrix = codes.view();
     const auto stream = backend_->CreateStream();
-    return engine_.weights.Put(**stream, name, {&matrix}, {}, replace).status();
+    return engine_.weights.Put(**stream, {name, {&matrix}, {}, replace}).status();
   }
 
   const std::unique_ptr<Backend> backend_ = LoadBackend("reference").value().backend;

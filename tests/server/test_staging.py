@@ -2,16 +2,17 @@
 
 import queue
 
+import grpc
 import numpy as np
 import pytest
 import wire
-from harness import F32, TIMEOUT, fails, ones, product, sums
+from harness import F32, TIMEOUT, fails, ones, product, pushback, sums, wait_until
 
 STAGE, COMMIT = {"stage": {}}, {"commit": {}}
 
 
-def part(name="ones", value=2, rows=4, replace=True):
-    weights = wire.operand(np.full((rows, 16), value, F32), "FP8_TENSOR")
+def part(name="ones", value=2, rows=4, cols=16, replace=True):
+    weights = wire.operand(np.full((rows, cols), value, F32), "FP8_TENSOR")
     return {"part": {"name": name, "weights": weights, "replace": replace}}
 
 
@@ -21,7 +22,11 @@ class Staged:
         self.call = client.stub("StageWeights")(iter(self.requests.get, None), timeout=timeout)
         self.requests.put(first)
         self.requests.put(STAGE)
-        self.weights = next(self.call).weights
+        try:
+            self.weights = next(self.call).weights
+        except grpc.RpcError:
+            self.requests.put(None)
+            raise
 
     def end(self, *steps):
         for step in (*steps, None):
@@ -34,12 +39,23 @@ def value_of(client):
     return round(total / 16)
 
 
+def endings(server):
+    counts = server.metrics().items()
+    return {
+        name.split('"')[1]: n
+        for name, n in counts
+        if n and ',rpc="StageWeights"}' in name and name.startswith("qmm_requests_total")
+    }
+
+
 def test_calls_see_the_old_weights_until_the_commit(start):
     server = start().with_ones()
     before = server.client.call("ListWeights")
     staged = Staged(server.client, part())
     assert value_of(server.client) == 1 and server.client.call("ListWeights") == before
+    assert endings(server) == {}
     staged.end(COMMIT)
+    assert endings(server) == {"OK": 1}
     assert value_of(server.client) == 2
     assert list(server.client.call("ListWeights").weights) == [staged.weights]
     assert server.metrics()["qmm_resident_bytes"] == staged.weights.device_bytes
@@ -58,12 +74,15 @@ def test_any_other_ending_discards_them(start, ending):
         fails("INVALID_ARGUMENT", "expected commit", staged.end, {ending: {}}, COMMIT)
     server.wait_for("qmm_upload_bytes", 0)
     assert value_of(server.client) == 1
+    code = "INVALID_ARGUMENT" if ending in ("part", "stage") else "CANCELLED"
+    wait_until(lambda: endings(server) == {code: 1})
+    server.client.put("ones", ones(8, 16))
     staged.requests.put(None)
 
 
 def test_a_deadline_lets_them_wait_past_the_stall_timeout(start):
     server = start("--stall_timeout=3s").with_ones()
-    patient, stalled = Staged(server.client, part()), Staged(server.client, part(value=3), None)
+    patient, stalled = Staged(server.client, part()), Staged(server.client, part("w"), None)
     fails("CANCELLED", "", list, stalled.call)
     stalled.requests.put(None)
     patient.end(COMMIT)
@@ -90,7 +109,7 @@ def test_a_bad_upload_is_refused_before_it_is_staged(client, steps, code, text):
 def test_their_room_is_reserved_once_for_each_name(start):
     server = start("--max_resident_bytes=3KiB")
     client, other = server.client, ones(128, 16)  # of 2 KiB
-    first, second = (Staged(client, part("w", value, rows=128)) for value in (2, 3))
+    first, second = (Staged(client, part("w", rows=128)) for _ in range(2))
     fails("RESOURCE_EXHAUSTED", "--max_resident_bytes", client.put, "other", other)
     first.end(COMMIT)
     client.call("DeleteWeights", name="w")
@@ -100,12 +119,28 @@ def test_their_room_is_reserved_once_for_each_name(start):
     client.put("other", other)
 
 
-def test_a_commit_without_replace_loses_to_an_upload_that_came_between(start):
-    client = start().client
-    staged = Staged(client, part(replace=False))
+@pytest.mark.parametrize("replace", [False, True])
+def test_other_content_waits_for_the_commit(start, replace):
+    server = start()
+    client = server.client
+    staged = Staged(client, part(replace=replace))
+    for upload in (lambda: client.put("ones", ones(4, 16)), lambda: Staged(client, part(value=3))):
+        assert pushback(fails("RESOURCE_EXHAUSTED", "awaits its commit", upload)) > 0
+    assert server.metrics()['qmm_shed_total{reason="name"}'] == 2
+    client.put("other", ones(4, 16))
+    staged.end(COMMIT)
+    assert value_of(client) == 2
     client.put("ones", ones(4, 16))
-    fails("ALREADY_EXISTS", "holds other weights", staged.end, COMMIT)
     assert value_of(client) == 1
+
+
+def test_thin_weights_wait_at_their_padded_size(start):
+    server = start("--max_upload_bytes=24MiB")
+    thin = {"rows": 1, "cols": 1 << 18}  # 1 MiB as sent
+    staged = Staged(server.client, part("first", **thin))
+    assert server.metrics()["qmm_upload_bytes"] == 16 << 20
+    fails("RESOURCE_EXHAUSTED", "--max_upload_bytes", Staged, server.client, part("second", **thin))
+    staged.end(COMMIT)
 
 
 def test_a_drain_does_not_wait_for_a_commit(start):
