@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <limits>
+#include <set>
 
 #include "absl/flags/commandlineflag.h"
 #include "absl/flags/reflection.h"
@@ -96,6 +97,12 @@ absl::StatusOr<Invocation> Check(const Command* command, const CommandLine& line
 absl::Status Run(const Command& command, const Invocation& invocation) {
   QMM_ASSIGN_OR_RETURN(ClientOptions options, ClientOptionsFromFlags());
   options.restore_weights = false;
+  std::set<std::string> missed;
+  options.on_missed_replica = [&missed](const std::string& replica, const absl::Status& why) {
+    if (!missed.insert(replica).second) return;
+    const std::string warning = absl::StrCat(replica, " missed a change: ", why.message());
+    std::fprintf(stderr, "qmm: warning: %s\n", Printable(warning).c_str());
+  };
   if (const auto timeout = TimeoutFlag()) options.timeout = options.upload_timeout = *timeout;
   QMM_ASSIGN_OR_RETURN(const std::unique_ptr<Client> client, Client::Connect(options));
   absl::Status status = command.run(*client, invocation);

@@ -1,6 +1,5 @@
 #include "client/src/catalog.h"
 
-#include <list>
 #include <utility>
 
 #include "absl/strings/escaping.h"
@@ -57,21 +56,32 @@ Catalog::Catalog(const ClientOptions& options, const Address& address)
 
 // Passes over replicas that are down, unless all are, and stops at any other failure.
 template <typename Visit>
-Outcome Catalog::OnEveryReplica(Visit visit) {
+Outcome Catalog::OnEveryReplica(Missed& missed, Visit visit) {
+  missed.clear();
   Outcome outcome;
   bool reached = false;
   for (const std::string& replica : address_.ListReplicas()) {
     outcome = visit(replica);
-    if (!outcome.status.ok() && !absl::IsUnavailable(outcome.status)) return outcome;
-    reached |= outcome.status.ok();
+    if (outcome.status.ok()) {
+      reached = true;
+    } else if (absl::IsUnavailable(outcome.status)) {
+      missed[replica] = outcome.status;
+    } else {
+      return outcome;
+    }
   }
   return reached ? Outcome{} : outcome;
+}
+
+void Catalog::Report(const Missed& missed) const {
+  if (!options_.on_missed_replica) return;
+  for (const auto& [replica, why] : missed) options_.on_missed_replica(replica, why);
 }
 
 absl::StatusOr<WeightsInfo> Catalog::Put(PutWeightsRequest request, absl::Time deadline) {
   QMM_RETURN_IF_ERROR(PrepareUpload(request, options_.restore_weights));
   const std::string name = request.name;
-  const std::lock_guard changing(ChangeMutex(name));
+  QMM_ASSIGN_OR_RETURN(const ChangeLock changing, LockName(name, deadline));
   Delivery delivery = {.earlier = {.digest = kFailedUpload}};
   absl::Status status = RetryPolicy(options_.max_attempts, deadline).Run([&] {
     return Deliver(request, deadline, delivery);
@@ -80,6 +90,7 @@ absl::StatusOr<WeightsInfo> Catalog::Put(PutWeightsRequest request, absl::Time d
 
   Upload upload = Recall(name);
   if (status.ok()) {
+    Report(delivery.missed);
     upload.superseded.merge(delivery.replaced);
     upload.superseded.insert(std::exchange(upload.digest, delivery.staged.digest));
     upload.rows = Rows(delivery.staged);
@@ -100,8 +111,8 @@ absl::StatusOr<WeightsInfo> Catalog::Put(PutWeightsRequest request, absl::Time d
 // One attempt: no replica is told to commit until all that can be reached have staged the upload.
 Outcome Catalog::Deliver(const PutWeightsRequest& request, absl::Time deadline,
                          Delivery& delivery) {
-  std::list<StagedUpload> uploads;
-  Outcome outcome = OnEveryReplica([&](const std::string& replica) {
+  std::map<std::string, StagedUpload> uploads;  // by replica
+  Outcome outcome = OnEveryReplica(delivery.missed, [&](const std::string& replica) {
     const Connection connection = ConnectTo(replica);
     WeightsInfo before;
     Outcome staging = AskFor(connection, request.name, deadline, before);
@@ -110,31 +121,28 @@ Outcome Catalog::Deliver(const PutWeightsRequest& request, absl::Time deadline,
     if (!before.digest.empty() && !delivery.may_be_held) {
       delivery.earlier = {.digest = before.digest, .rows = Rows(before)};
     }
-    staging = uploads.emplace_back(connection, deadline).Stage(request, closed_, delivery.staged);
-    if (!staging.status.ok()) uploads.pop_back();
+    const auto [upload, is_new] = uploads.try_emplace(replica, connection, deadline);
+    if (is_new) staging = upload->second.Stage(request, closed_, delivery.staged);
+    if (!staging.status.ok()) uploads.erase(upload);
     return staging;
   });
   if (!outcome.status.ok()) return outcome;
 
-  for (StagedUpload& upload : uploads) upload.StartCommit();
+  delivery.may_be_held = true;
+  for (auto& [replica, upload] : uploads) upload.StartCommit();
   bool taken = false;
-  std::optional<Outcome> refusal;
-  for (StagedUpload& upload : uploads) {
+  for (auto& [replica, upload] : uploads) {
     outcome = upload.FinishCommit();
     taken |= outcome.status.ok();
-    if (absl::IsAlreadyExists(outcome.status)) {
-      refusal = outcome;
-    } else {
-      delivery.may_be_held = true;
-    }
+    // A replica that missed its commit is no different from one that was down.
+    if (!outcome.status.ok()) delivery.missed[replica] = outcome.status;
   }
-  // A replica that missed its commit is no different from one that was down.
-  return refusal.value_or(taken ? Outcome{} : outcome);
+  return taken ? Outcome{} : outcome;
 }
 
 absl::Status Catalog::Delete(const std::string& name, absl::Time deadline) {
   QMM_RETURN_IF_ERROR(CheckText("name", name));
-  const std::lock_guard changing(ChangeMutex(name));
+  QMM_ASSIGN_OR_RETURN(const ChangeLock changing, LockName(name, deadline));
   absl::Status missing;
   bool deleted = false;
   const auto remove = [&](const std::string& replica) {
@@ -143,8 +151,11 @@ absl::Status Catalog::Delete(const std::string& name, absl::Time deadline) {
     if (absl::IsNotFound(outcome.status)) missing = std::exchange(outcome.status, {});
     return outcome;
   };
-  QMM_RETURN_IF_ERROR(
-      RetryPolicy(options_.max_attempts, deadline).Run([&] { return OnEveryReplica(remove); }));
+  Missed missed;
+  QMM_RETURN_IF_ERROR(RetryPolicy(options_.max_attempts, deadline).Run([&] {
+    return OnEveryReplica(missed, remove);
+  }));
+  Report(missed);
   const std::lock_guard lock(mutex_);
   listed_rows_.erase(name);
   // Weights that calls would have restored were there as far as the caller can tell.
@@ -201,10 +212,10 @@ absl::StatusOr<int64_t> Catalog::RowsOf(const std::string& name, absl::Time dead
 }
 
 absl::StatusOr<bool> Catalog::Restore(const std::string& name, const std::string& replica) {
-  const std::lock_guard changing(ChangeMutex(name));
+  const absl::Time deadline = absl::Now() + options_.upload_timeout;
+  QMM_ASSIGN_OR_RETURN(const ChangeLock changing, LockName(name, deadline));
   const Upload upload = Recall(name);
   if (upload.request == nullptr) return false;
-  const absl::Time deadline = absl::Now() + options_.upload_timeout;
   const Connection connection = ConnectTo(replica);
   WeightsInfo present;
   QMM_RETURN_IF_ERROR(AskFor(connection, name, absl::Now() + options_.timeout, present).status);
@@ -215,7 +226,11 @@ absl::StatusOr<bool> Catalog::Restore(const std::string& name, const std::string
   PutWeightsRequest request = *upload.request;
   request.replace = !present.digest.empty();
   StagedUpload restored(connection, deadline);
-  QMM_RETURN_IF_ERROR(restored.Stage(request, closed_, present).status);
+  const Outcome staging = restored.Stage(request, closed_, present);
+  if (staging.retry_after > absl::ZeroDuration()) {
+    return absl::UnavailableError(staging.status.message());  // so that the call tries again
+  }
+  QMM_RETURN_IF_ERROR(staging.status);
   restored.StartCommit();
   QMM_RETURN_IF_ERROR(restored.FinishCommit().status);
   return true;
@@ -240,8 +255,12 @@ Connection Catalog::ConnectTo(const std::string& replica) const {
   return {options_, address_, replica};
 }
 
-std::mutex& Catalog::ChangeMutex(const std::string& name) {
-  return change_mutexes_[std::hash<std::string>{}(name) % change_mutexes_.size()];
+absl::StatusOr<Catalog::ChangeLock> Catalog::LockName(const std::string& name,
+                                                      absl::Time deadline) {
+  ChangeLock lock(change_mutexes_[std::hash<std::string>{}(name) % change_mutexes_.size()],
+                  absl::ToChronoTime(deadline));
+  if (lock) return lock;
+  return absl::DeadlineExceededError("the time ran out behind this client's change to weights");
 }
 
 Catalog::Upload Catalog::Recall(const std::string& name) {

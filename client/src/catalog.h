@@ -48,21 +48,26 @@ class Catalog {
     std::shared_ptr<const PutWeightsRequest> request;  // if weights are to be restored
   };
 
+  using Missed = std::map<std::string, absl::Status>;  // by replica
+  using ChangeLock = std::unique_lock<std::timed_mutex>;
+
   // What the attempts at one upload have found out.
   struct Delivery {
     WeightsInfo staged;
     Upload earlier;                  // what a replica had under the name
     std::set<std::string> replaced;  // the digests that any had
-    bool may_be_held = false;        // a commit was sent, and not refused
+    bool may_be_held = false;        // a commit was sent
+    Missed missed;                   // by the latest attempt
   };
 
   Outcome Deliver(const PutWeightsRequest& request, absl::Time deadline, Delivery& delivery);
   bool WasReplaced(const std::string& name, const Upload& upload) const;
   Connection ConnectTo(const std::string& replica) const;
-  std::mutex& ChangeMutex(const std::string& name);
+  absl::StatusOr<ChangeLock> LockName(const std::string& name, absl::Time deadline);
   Upload Recall(const std::string& name);
   template <typename Visit>
-  Outcome OnEveryReplica(Visit visit);
+  Outcome OnEveryReplica(Missed& missed, Visit visit);
+  void Report(const Missed& missed) const;
 
   const ClientOptions& options_;
   const Address& address_;
@@ -71,7 +76,7 @@ class Catalog {
   std::atomic<bool> closed_ = false;
 
   // Changes to one name go one at a time, so that a restore never undoes a later upload.
-  std::array<std::mutex, 31> change_mutexes_;
+  std::array<std::timed_mutex, 31> change_mutexes_;
   std::mutex mutex_;  // guards the rest
   std::map<std::string, Upload> uploads_;
   std::map<std::string, int64_t> listed_rows_;

@@ -1,6 +1,7 @@
 // Weights on their way to one replica.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 
 #include "client/src/connection.h"
@@ -14,8 +15,9 @@ absl::Status PrepareUpload(PutWeightsRequest& request, bool keep);
 // Until StartCommit, it changes nothing on the replica, and destroying it discards it there.
 class StagedUpload {
  public:
+  // Without a deadline, the replica would discard it while slower ones are still receiving theirs.
   StagedUpload(const Connection& connection, absl::Time deadline)
-      : call_(connection, "StageWeights", deadline) {}
+      : call_(connection, "StageWeights", std::min(deadline, absl::Now() + absl::Hours(24))) {}
 
   // Gives up soon after `closed` is set. `staged` is set on success.
   Outcome Stage(const PutWeightsRequest& request, const std::atomic<bool>& closed,

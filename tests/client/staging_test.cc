@@ -27,11 +27,12 @@ class HalfStagedUploadTest : public testing::Test {
     std::filesystem::remove(gate_);
   }
 
-  void StartUpload(bool replace) {
+  void StartUpload(bool replace, const CallOptions& options = {}) {
     PutWeightsRequest request = FilledWeights("w", 4, 16, 2);
     request.replace = replace;
-    upload_ = std::async(std::launch::async,
-                         [this, request] { return client_->PutWeights(request).status(); });
+    upload_ = std::async(std::launch::async, [this, request, options] {
+      return client_->PutWeights(request, options).status();
+    });
     ASSERT_TRUE(Eventually([&] { return second_->Metric("qmm_queue_depth") == 1; }));
   }
 
@@ -50,8 +51,12 @@ class HalfStagedUploadTest : public testing::Test {
       StartServer({"--backend=injected", "--plugin_arg=injected.gate=" + gate_});
   const std::unique_ptr<Client> first_client_ = Connect({.address = first_->address()});
   const std::unique_ptr<Client> second_client_ = Connect({.address = second_->address()});
+  std::vector<std::string> missed_;
   const std::unique_ptr<Client> client_ =
-      Connect({.address = first_->address() + "," + second_->address()});
+      Connect({.address = first_->address() + "," + second_->address(),
+               .on_missed_replica = [this](const std::string& replica, const absl::Status&) {
+                 missed_.push_back(replica);
+               }});
   std::future<absl::StatusOr<TensorResult>> held_;
   std::future<absl::Status> upload_;
 };
@@ -64,25 +69,46 @@ TEST_F(HalfStagedUploadTest, ReplacesNothingUntilAllHaveStagedIt) {
   ASSERT_OK(upload_.get());
   EXPECT_EQ(Sum(*Connect({.address = first_->address()})).value_or(0), 32);
   EXPECT_EQ(Sum(*second_client_).value_or(0), 32);
+  EXPECT_TRUE(missed_.empty());
 }
 
 TEST_F(HalfStagedUploadTest, SucceedsWithoutAReplicaThatDiesBeforeTheCommit) {
   StartUpload(/*replace=*/true);
+  const std::string dead = first_->address();
   first_.reset();
   OpenGate();
   ASSERT_OK(upload_.get());
   EXPECT_EQ(Sum(*client_).value_or(0), 32);
+  ASSERT_OK(client_->DeleteWeights("w"));
+  ASSERT_EQ(missed_.size(), 2);
+  for (const std::string& replica : missed_) EXPECT_TRUE(replica.ends_with(dead)) << replica;
 }
 
-TEST_F(HalfStagedUploadTest, AnswersNoCallIfAnotherClientTakesTheNameOnOneReplica) {
+TEST_F(HalfStagedUploadTest, MakesAnotherClientsUploadWaitItsTurn) {
   StartUpload(/*replace=*/false);
-  ASSERT_OK(first_client_->PutWeights(FilledWeights("w", 4, 16, 1)));
+  const auto rival =
+      Connect({.address = first_->address() + "," + second_->address(), .max_attempts = 100});
+  auto later = std::async(std::launch::async, [&] {
+    PutWeightsRequest request = FilledWeights("w", 4, 16, 3);
+    request.replace = true;
+    return rival->PutWeights(request).status();
+  });
+  EXPECT_TRUE(Eventually([&] { return first_->Metric(R"(qmm_shed_total{reason="name"})") > 0; }));
   OpenGate();
-  EXPECT_TRUE(Fails(upload_.get(), absl::StatusCode::kAlreadyExists, "may hold the upload"));
-  for (int call = 0; call < 4; ++call)
-    EXPECT_TRUE(absl::IsFailedPrecondition(Sum(*client_).status()));
-  ASSERT_OK(client_->PutWeights(FilledWeights("w", 4, 16, 2)));
-  EXPECT_EQ(Sum(*client_).value_or(0), 32);
+  EXPECT_OK(upload_.get());
+  EXPECT_OK(later.get());
+  EXPECT_EQ(Sum(*first_client_).value_or(0), 48);
+  EXPECT_EQ(Sum(*second_client_).value_or(0), 48);
+}
+
+TEST_F(HalfStagedUploadTest, KeepsNoOtherChangeWaitingPastItsDeadline) {
+  StartUpload(/*replace=*/true, {.timeout = absl::InfiniteDuration()});
+  const CallOptions brief = {.timeout = absl::Milliseconds(50)};
+  EXPECT_TRUE(absl::IsDeadlineExceeded(client_->DeleteWeights("w", brief)));
+  EXPECT_TRUE(
+      absl::IsDeadlineExceeded(client_->PutWeights(FilledWeights("w", 4, 16, 3), brief).status()));
+  OpenGate();
+  EXPECT_OK(upload_.get());
 }
 
 TEST_F(HalfStagedUploadTest, ChangesNothingIfItsTimeRunsOut) {
@@ -92,6 +118,7 @@ TEST_F(HalfStagedUploadTest, ChangesNothingIfItsTimeRunsOut) {
   EXPECT_TRUE(absl::IsDeadlineExceeded(upload.status()));
   OpenGate();
   EXPECT_TRUE(Eventually([&] { return second_->Metric("qmm_upload_bytes") == 0; }));
+  EXPECT_TRUE(Eventually([&] { return first_->Metric("qmm_upload_bytes") == 0; }));
   EXPECT_EQ(Sum(*Connect({.address = first_->address()})).value_or(0), 16);
   EXPECT_TRUE(absl::IsNotFound(Sum(*second_client_).status()));
 }

@@ -55,6 +55,9 @@ struct ClientOptions {
 
   // Keeps each upload in memory, and sends it again to a server that turns out to lack it.
   bool restore_weights = true;
+  // Told of each replica that a successful PutWeights or DeleteWeights could not reach, before that
+  // returns. It must not change weights.
+  std::function<void(const std::string& replica, const absl::Status& why)> on_missed_replica;
 
   // Limits; a light load keeps to one connection and one thread.
   int connections = 4;  // to each server for small calls, and as many again for large ones

@@ -1,9 +1,10 @@
 """Changes to the weights on every replica, and the memory of them that lets a replica catch up."""
 
 import contextlib
+import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -17,6 +18,7 @@ from qmm._upload import Content, StagedUpload
 
 T = TypeVar("T")
 
+_LOG = logging.getLogger("qmm")
 _MAY_BE_HELD = "a server may hold the upload"
 _LIST_SECONDS = 5.0  # a replica that takes longer to list its weights counts as unreachable
 # No weights have this digest, and the server quotes it when it refuses the call.
@@ -37,7 +39,12 @@ class _Delivery:
     digest: str = ""
     earlier: str = _FAILED_UPLOAD  # the digest that a replica had under the name
     replaced: set[str] = field(default_factory=set)  # those that any had
-    may_be_held: bool = False  # a commit was sent, and not refused
+    may_be_held: bool = False  # a commit was sent
+
+
+def _report(missed: dict[str, Error], name: str) -> None:
+    for replica, error in missed.items():
+        _LOG.warning("%s missed a change to %r: %r", replica, name, error.message)
 
 
 class Catalog:
@@ -73,7 +80,7 @@ class Catalog:
             )
             return info
 
-        with self._change_lock(name):
+        with self._changing(name, retries.deadline):
             try:
                 info = _steps.run(retries.repeat(attempt))
             except BaseException as error:
@@ -104,8 +111,10 @@ class Catalog:
                 return False
             return True
 
-        with self._change_lock(name):
-            found = any(self._on_replicas(send))
+        with self._changing(name, deadline):
+            missed: dict[str, Error] = {}
+            found = any(self._on_replicas(send, missed))
+            _report(missed, name)
             self._earlier_digests.pop(name, None)
             return self._uploads.pop(name, None) is not None or found
 
@@ -117,7 +126,7 @@ class Catalog:
         """
 
         def has(replica: Connection, name: str, digest: str) -> bool:
-            with self._change_lock(name):
+            with self._changing(name, deadline):
                 found = self._digest_on(replica, name, deadline)
                 upload = self._uploads.get(name)
                 if upload is None:
@@ -152,8 +161,17 @@ class Catalog:
         found = set(self._on_replicas(lambda replica: self._digest_on(replica, name, deadline)))
         return upload.info.digest not in found and bool(found - upload.superseded - {""})
 
-    def _change_lock(self, name: str) -> threading.Lock:
-        return self._change_locks[hash(name) % len(self._change_locks)]
+    @contextlib.contextmanager
+    def _changing(self, name: str, deadline: float) -> Iterator[None]:
+        lock = self._change_locks[hash(name) % len(self._change_locks)]
+        left = max(deadline - time.monotonic(), 0)
+        if not lock.acquire(timeout=min(left, threading.TIMEOUT_MAX)):
+            message = "the time ran out behind this client's change to weights"
+            raise Error(grpc.StatusCode.DEADLINE_EXCEEDED, message)
+        try:
+            yield
+        finally:
+            lock.release()
 
     def _deliver(
         self, content: Content, replace: bool, deadline: float, delivery: _Delivery
@@ -169,24 +187,24 @@ class Catalog:
             stack.callback(upload.close)
             return upload, upload.await_staging()
 
+        missed: dict[str, Error] = {}
         with contextlib.ExitStack() as stack:
-            staged = self._on_replicas(stage)
-            info, held_before = staged[0][1], delivery.may_be_held
+            staged = self._on_replicas(stage, missed)
+            info = staged[0][1]
             delivery.digest, delivery.may_be_held = info.digest, True
             for upload, _ in staged:
                 upload.start_commit()
-            failures = []
+            taken = False
             for upload, _ in staged:
                 try:
                     upload.finish_commit()
-                except Error as error:
-                    failures.append(error)
-        if refusals := [each for each in failures if each.code == grpc.StatusCode.ALREADY_EXISTS]:
-            delivery.may_be_held = held_before or len(refusals) < len(staged)
-            raise refusals[0]
-        if len(failures) == len(staged):
-            raise failures[0]
-        return info  # a replica that missed its commit is no different from one that was down
+                    taken = True
+                except Error as error:  # no different from a replica that was down
+                    missed[upload.target] = error
+        if not taken:
+            raise missed[staged[0][0].target]
+        _report(missed, info.name)
+        return info
 
     def _distrust(self, name: str, delivery: _Delivery) -> None:
         """Has calls insist on what was there before, and put it back if they can."""
@@ -207,18 +225,20 @@ class Catalog:
             }
             return list(self._connections.values())
 
-    def _on_replicas(self, visit: Callable[[Connection], T]) -> list[T]:
+    def _on_replicas(
+        self, visit: Callable[[Connection], T], missed: dict[str, Error] | None = None
+    ) -> list[T]:
         """Passes over the replicas that are out of reach, unless all are or the time runs out."""
-        results, failures = [], []
+        results, failures = [], {} if missed is None else missed
         for replica in self._replicas():
             try:
                 results.append(visit(replica))
             except Error as error:
                 if error.code != grpc.StatusCode.UNAVAILABLE:
                     raise
-                failures.append(error)
+                failures[replica.target] = error
         if not results:
-            raise failures[0]
+            raise next(iter(failures.values()))
         return results
 
     def _digest_on(self, replica: Connection, name: str, deadline: float) -> str:

@@ -114,6 +114,6 @@ class Dispatcher:
                 (yield Blocking(partial(self._catalog.restore, wanted, call.retries.deadline)))
             )
         except Error as error:
-            if error.code != grpc.StatusCode.UNAVAILABLE:
+            if error.code != grpc.StatusCode.UNAVAILABLE and error.retry_after is None:
                 raise
             return True

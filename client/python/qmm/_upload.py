@@ -1,6 +1,7 @@
 """Weights on their way to one replica."""
 
 import queue
+import time
 from collections.abc import Iterator
 
 from qmm import _arrays, _wire
@@ -10,6 +11,8 @@ from qmm._types import WeightsInfo
 from qmm._wire import Message
 
 _CHUNK_BYTES = 1 << 20
+# Without a deadline, a replica would discard an upload while slower ones are still receiving it.
+_LONGEST_SECONDS = 24 * 3600
 _Step = _wire.message_class("StageWeightsRequest")
 
 
@@ -44,7 +47,9 @@ class StagedUpload:
     """Until `start_commit`, it changes nothing on the replica, and `close` discards it there."""
 
     def __init__(self, replica: Connection, content: Content, replace: bool, deadline: float):
+        self.target = replica.target
         self._commit: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        deadline = min(deadline, time.monotonic() + _LONGEST_SECONDS)
         self._call = replica.stream("StageWeights", self._requests(content, replace), deadline)
 
     def await_staging(self) -> WeightsInfo:

@@ -44,6 +44,15 @@ def test_put_overwrites_only_when_asked(cli, client, model):
     assert_product(cli.gemm("a.weight", W), W, oracle.quantize(W, "MXFP4", mx_scale_rule="EVEN"))
 
 
+def test_put_warns_once_of_a_replica_that_it_missed(cli, start_server, model):
+    dead = start_server()
+    dead.process.kill()
+    dead.process.wait()
+    result = cli.run(f"--server={cli.address},{dead.address}", "put", model, "--format=fp8_row")
+    assert result.returncode == 0 and "loaded 2 layers" in result.stdout
+    assert result.stderr.count(f"{dead.address} missed a change") == 1
+
+
 def test_a_dry_run_explains_and_uploads_nothing(cli, client, model):
     report = cli("put", model, "--format=fp8_row", "--dry-run", "--include=a", "--include=norm")
     assert [" ".join(line.split()) for line in report.splitlines()] == [

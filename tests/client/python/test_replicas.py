@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import signal
 import subprocess
 import threading
@@ -54,6 +55,10 @@ def uneven(start_server):
 def refuse(client, servers):
     with pytest.raises(qmm.Error, match="max_resident_bytes"):
         put(client, 2, rows=4096)
+    await_discarding(servers)
+
+
+def await_discarding(servers):
     deadline = time.monotonic() + 120
     while any(server.metrics()["qmm_upload_bytes"] for server in servers):
         assert time.monotonic() < deadline, "a replica kept the upload"
@@ -93,24 +98,61 @@ def before_the_first_commit(monkeypatch, action):
 
 
 def test_an_upload_succeeds_without_a_replica_that_dies_before_the_commit(
-    start_server, monkeypatch
+    start_server, monkeypatch, caplog
 ):
     servers = [start_server() for _ in range(2)]
     before_the_first_commit(monkeypatch, servers[0].close)
     with qmm.Client(listed(servers)) as client:
         assert [put(client, 2)] == held_by(servers[1])
         assert value_of(client) == 2
+        client.delete_weights("w")
+    assert len(caplog.messages) == 2
+    assert all(f"{servers[0].address} missed a change to 'w'" in each for each in caplog.messages)
 
 
-def test_an_upload_that_loses_its_name_on_one_replica_answers_no_call(start_server, monkeypatch):
+@pytest.mark.parametrize("replace", [False, True])
+def test_racing_uploads_end_alike_on_every_replica(start_server, replace):
     servers = [start_server() for _ in range(2)]
-    with qmm.Client(listed(servers)) as client, qmm.Client(servers[0].address) as rival:
-        before_the_first_commit(monkeypatch, lambda: put(rival, 1))
-        with pytest.raises(qmm.Error, match=r"may hold the upload.*ALREADY_EXISTS"):
-            client.put_weights("w", np.full((64, 64), 2, np.float32), EXACT)
-        for _ in range(4):
-            with pytest.raises(qmm.Error, match="FAILED_PRECONDITION"):
-                value_of(client)
+
+    def race(client, name, value):
+        try:
+            client.put_weights(name, np.full((64, 64), value, np.float32), EXACT, replace=replace)
+        except qmm.Error as error:
+            return error.code
+        return grpc.StatusCode.OK
+
+    loser = grpc.StatusCode.OK if replace else grpc.StatusCode.ALREADY_EXISTS
+    with (
+        qmm.Client(listed(servers), max_attempts=100) as first,
+        qmm.Client(listed(servers[::-1]), max_attempts=100) as second,
+        ThreadPoolExecutor(2) as pool,
+    ):
+        for name in map(str, range(20)):
+            codes = set(pool.map(race, (first, second), (name, name), (1, 2)))
+            assert codes == {grpc.StatusCode.OK, loser}
+    assert held_by(servers[0]) == held_by(servers[1])
+
+
+def test_an_upload_without_a_deadline_outlasts_the_stall_timeout(start_server, monkeypatch):
+    server = start_server("--stall_timeout=2s")
+    before_the_first_commit(monkeypatch, lambda: time.sleep(4))
+    with qmm.Client(server.address, max_attempts=1) as client:
+        assert [put(client, 2, timeout=math.inf)] == held_by(server)
+
+
+def test_nothing_waits_past_its_deadline_for_an_upload_of_its_weights(client, monkeypatch):
+    def run_out_of_time():
+        for call in (
+            lambda: client.gemm(X, "w", timeout=0.2),
+            lambda: client.delete_weights("w", timeout=0.2),
+            lambda: put(client, 3, timeout=0.2),
+        ):
+            with pytest.raises(qmm.Error, match="DEADLINE_EXCEEDED"):
+                call()
+
+    before_the_first_commit(monkeypatch, run_out_of_time)
+    put(client, 2)
+    assert value_of(client) == 2
 
 
 @pytest.mark.parametrize("earlier", [False, True])
@@ -173,6 +215,7 @@ def test_an_interrupted_upload_changes_nothing(start_server, monkeypatch):
     monkeypatch.setattr(StagedUpload, "await_staging", interrupt_the_second)
     with qmm.Client(listed(servers)) as client, pytest.raises(KeyboardInterrupt):
         put(client, 2)
+    await_discarding(servers)
     assert [held_by(server) for server in servers] == [[], [], []]
 
 
