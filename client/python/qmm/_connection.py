@@ -35,7 +35,7 @@ _CHANNEL_OPTIONS: list[tuple[str, Any]] = [
     ("grpc.http2.max_pings_without_data", 0),
 ]
 _MAX_MENDS = 16
-_UNIX_SOCKET_BYTES = 128 << 10  # well within Linux's default buffer
+_SOCKET_BYTES = 128 << 10  # within Linux's default buffers
 _BALANCED: dict[str, Any] = {"loadBalancingConfig": [{"round_robin": {}}]}
 # In a fixed list, watching health takes a draining replica out of rotation before it stops. A name
 # is resolved again only when a connection ends, so there it could leave no replica at all.
@@ -83,10 +83,8 @@ class Connection:
         self.target, self.metadata = target, dialer.metadata
         self._channel = dialer.dial(target, balanced)
         self._methods: dict[str, Any] = {}
-        self._backlog = None
-        if target.startswith(("unix:", "unix-abstract:")):
-            # The others carry uploads, which may have filled the socket at any time.
-            self._backlog = Backlog(_UNIX_SOCKET_BYTES if balanced else 0)
+        # Those that are not balanced carry uploads, which may have filled the socket at any time.
+        self._backlog = Backlog(_SOCKET_BYTES if balanced else 0)
 
     def method(self, name: str) -> Any:
         if name not in self._methods:

@@ -1,7 +1,7 @@
 """Single attempts at a call, which end by their deadline whatever the server does.
 
-gRPC cannot end a call while a write waits for a frozen server, and a Unix socket has no timeout of
-its own, so the client keeps the time too.
+gRPC cannot end a call while a write waits for a frozen server. TCP gives up on that after seconds,
+and a Unix socket never, so the client keeps the time too.
 """
 
 import asyncio
@@ -60,7 +60,7 @@ def close_channel(channel: grpc.Channel) -> None:
 
 
 class Backlog:
-    """Thread-safe. Counts the bytes that may be waiting in a Unix socket."""
+    """Thread-safe. Counts the bytes that may be waiting in a socket."""
 
     _FRAMING = 4 << 10  # of a call's writes, as the kernel counts them
 
@@ -86,11 +86,11 @@ class Rpc:
     request: bytes
     deadline: float
     metadata: Metadata
-    backlog: Backlog | None
+    backlog: Backlog
 
     def run(self) -> Message:
         arguments = (self.request, _timeout(self.deadline), self.metadata)
-        with as_errors(), self._in_socket() as fits:
+        with as_errors(), self.backlog.holding(len(self.request)) as fits:
             if fits:  # a future costs a thread's hand-off, which a small call would notice
                 return self.method(*arguments)
             call = self.method.future(*arguments)
@@ -120,11 +120,6 @@ class Rpc:
             raise _out_of_time()
         with as_errors():
             return call.result()
-
-    def _in_socket(self) -> contextlib.AbstractContextManager[bool]:
-        if self.backlog is None:
-            return contextlib.nullcontext(True)
-        return self.backlog.holding(len(self.request))
 
 
 class Stream:

@@ -71,6 +71,18 @@ def test_calls_end_when_a_frozen_server_leaves_its_socket_full(start_server, tmp
             client.list_weights(timeout=0.05)
 
 
+def test_a_large_call_ends_before_tcp_gives_up_on_a_frozen_server(start_server, monkeypatch):
+    patient = [each for each in qmm._connection._CHANNEL_OPTIONS if "keepalive" not in each[0]]
+    monkeypatch.setattr(qmm._connection, "_CHANNEL_OPTIONS", patient)
+    server, x = start_server(), np.ones((1 << 15, 256), np.float32)
+    with qmm.Client(server.address) as client:
+        client.put_weights("w", W, "fp8_row")
+        client.gemm(x, "w")  # widens the window beyond what the socket holds
+        server.process.send_signal(signal.SIGSTOP)
+        with pytest.raises(qmm.Error, match="DEADLINE_EXCEEDED"):
+            client.gemm(x, "w", timeout=1)
+
+
 def test_an_upload_ends_when_the_server_freezes_under_it(start_server, tmp_path, monkeypatch):
     server, parts = start_server(f"--listen=unix:{tmp_path}/socket"), qmm._upload.Content.parts
 
