@@ -154,15 +154,17 @@ absl::Status WeightStore::CheckRoom(std::string_view name, int64_t bytes) {
 }
 
 absl::StatusOr<WeightStore::Entry> WeightStore::Put(Stream& stream, const Request& request) {
-  Lock lock(mutex_, std::defer_lock);
-  QMM_ASSIGN_OR_RETURN(Entry weights, Prepare(stream, request, lock));
+  QMM_ASSIGN_OR_RETURN(const Entry packed, Pack(stream, request));
+  Lock lock(mutex_);
+  QMM_ASSIGN_OR_RETURN(Entry weights, Admit(packed, request.replace));
   Install(weights, lock);
   return weights;
 }
 
 absl::StatusOr<WeightStore::Staged> WeightStore::Stage(Stream& stream, const Request& request) {
-  Lock lock(mutex_, std::defer_lock);
-  QMM_ASSIGN_OR_RETURN(const Entry weights, Prepare(stream, request, lock));
+  QMM_ASSIGN_OR_RETURN(const Entry packed, Pack(stream, request));
+  Lock lock(mutex_);
+  QMM_ASSIGN_OR_RETURN(const Entry weights, Admit(packed, request.replace));
   const auto claim = claims_.try_emplace(request.name, Claim{weights}).first;
   ++claim->second.holders;
   lock.unlock();
@@ -179,8 +181,7 @@ void WeightStore::Commit(const Staged& staged) {
   Install(staged.weights, lock);
 }
 
-absl::StatusOr<WeightStore::Entry> WeightStore::Prepare(Stream& stream, const Request& request,
-                                                        Lock& lock) {
+absl::StatusOr<WeightStore::Entry> WeightStore::Pack(Stream& stream, const Request& request) {
   const auto& [name, input, activations, replace] = request;
   if (input.bias != nullptr) QMM_RETURN_IF_ERROR(CheckBias(*input.bias));
   const absl::StatusOr<WeightsSource> source = PrepareWeights(stream, input);
@@ -190,7 +191,7 @@ absl::StatusOr<WeightStore::Entry> WeightStore::Prepare(Stream& stream, const Re
       ResidentWeights{name, matrix.format, matrix.rows, matrix.cols, source->bias.has_value(),
                       activations, Digest(*source, activations)});
 
-  lock.lock();
+  Lock lock(mutex_);
   QMM_ASSIGN_OR_RETURN(Entry same, FindSame(*weights, replace));
   if (same) return same;
   QMM_RETURN_IF_ERROR(
@@ -198,11 +199,13 @@ absl::StatusOr<WeightStore::Entry> WeightStore::Prepare(Stream& stream, const Re
   lock.unlock();
 
   QMM_ASSIGN_OR_RETURN(weights->packed, stream.PackWeights(*source));
+  return weights;
+}
 
-  lock.lock();
-  QMM_ASSIGN_OR_RETURN(same, FindSame(*weights, replace));
+absl::StatusOr<WeightStore::Entry> WeightStore::Admit(const Entry& weights, bool replace) const {
+  QMM_ASSIGN_OR_RETURN(Entry same, FindSame(*weights, replace));
   if (same) return same;
-  QMM_RETURN_IF_ERROR(CheckBytes(name, weights->packed->device_bytes()));
+  QMM_RETURN_IF_ERROR(CheckBytes(weights->name, weights->packed->device_bytes()));
   return weights;
 }
 

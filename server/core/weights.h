@@ -98,12 +98,14 @@ class WeightStore {
     int holders = 0;
   };
 
-  // Packs weights that the name may take. On success it leaves `lock` locked, so they still may.
-  absl::StatusOr<Entry> Prepare(Stream& stream, const Request& request, Lock& lock);
+  // Keep the result until the lock is released: freeing device memory may wait for kernels.
+  absl::StatusOr<Entry> Pack(Stream& stream, const Request& request);
   // Releases the lock.
   void Install(const Entry& weights, Lock& lock);
 
-  // These need the lock. The first returns what is there or staged with this digest, else null.
+  // The rest need the lock. Returns what the name is to hold: these weights, or their equal.
+  absl::StatusOr<Entry> Admit(const Entry& weights, bool replace) const;
+  // What is there or staged with this digest, else null.
   absl::StatusOr<Entry> FindSame(const ResidentWeights& weights, bool replace) const;
   int64_t BytesOf(std::string_view name) const;
   absl::Status CheckBytes(std::string_view name, int64_t bytes) const;
