@@ -75,7 +75,7 @@ ABSL_FLAG(absl::Duration, max_queue_delay, absl::Seconds(5),
           "The longest predicted wait to admit.");
 ABSL_FLAG(ByteSize, max_resident_bytes, {0},
           "Named weights; 0 is 80% of the device's free memory.");
-ABSL_FLAG(ByteSize, max_upload_bytes, {8 * kGiB}, "Host memory of all uploads in progress.");
+ABSL_FLAG(ByteSize, max_upload_bytes, {8 * kGiB}, "All uploads in progress, until their commit.");
 ABSL_FLAG(ByteSize, max_region_bytes, {4 * kGiB}, "All shared regions together.");
 ABSL_FLAG(ByteSize, max_transport_bytes, {2 * kGiB}, "gRPC's buffers for requests still arriving.");
 ABSL_FLAG(int, max_connection_calls, 1024, "RPCs in progress on one connection.");

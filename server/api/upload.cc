@@ -16,12 +16,19 @@
 namespace qmm::server {
 namespace {
 
-absl::StatusOr<Quota::Share> AdmitUpload(Quota& quota, int64_t bytes) {
+// An upload's part of --max_upload_bytes.
+struct Allowance {
+  Quota::Share share;
+  int64_t bytes = 0;
+};
+
+// Takes what an upload of `bytes` needs beyond those that it has `already`.
+absl::StatusOr<Quota::Share> AdmitUpload(Quota& quota, int64_t bytes, int64_t already = 0) {
   if (bytes > quota.limit()) {
     return absl::ResourceExhaustedError(absl::StrCat(
         "weights: the upload takes ", bytes, " bytes, and --max_upload_bytes is ", quota.limit()));
   }
-  if (Quota::Share share = quota.Take(bytes)) return share;
+  if (Quota::Share share = quota.Take(std::max<int64_t>(bytes - already, 0))) return share;
   return ShedError({ShedReason::kBytes, kDefaultRetryAfter}, "uploads fill --max_upload_bytes");
 }
 
@@ -41,9 +48,9 @@ bool DescribesWeights(const v1::PutWeightsRequest& message) {
 // Gathers an upload's messages, and then has a stream check and pack the weights.
 class Intake {
  public:
-  // Runs on that stream's thread. The share is the upload's, of --max_upload_bytes.
+  // Runs on that stream's thread.
   using Store = std::function<absl::StatusOr<WeightStore::Entry>(
-      Stream&, const WeightStore::Request&, const Quota::Share&)>;
+      Stream&, const WeightStore::Request&, const Allowance&)>;
 
   Intake(const Api& api, Rpc rpc, Caller caller, Respond respond, Store store)
       : api_(api),
@@ -100,9 +107,9 @@ class Intake {
     const int64_t packed_bytes = PackedBytesEstimate(stored.format, stored.rows, stored.cols);
     QMM_RETURN_IF_ERROR(engine.weights.CheckRoom(message.name(), packed_bytes));
 
-    QMM_ASSIGN_OR_RETURN(const Quota::Share share,
-                         AdmitUpload(engine.uploads, std::max(plan.layout.bytes(), packed_bytes)));
-    QMM_ASSIGN_OR_RETURN(const Lease memory, MapUpload(plan.layout.bytes(), share));
+    Allowance allowance = {.bytes = std::max(plan.layout.bytes(), packed_bytes)};
+    QMM_ASSIGN_OR_RETURN(allowance.share, AdmitUpload(engine.uploads, allowance.bytes));
+    QMM_ASSIGN_OR_RETURN(const Lease memory, MapUpload(plan.layout.bytes(), allowance.share));
     call_->Hold(memory);
     plan.layout.Bind(memory.get(), Memory::kHost, bytes);
     for (const auto& [field, target, size, received] : plan.layout.arrivals()) {
@@ -113,8 +120,8 @@ class Intake {
     const auto response = std::make_shared<v1::PutWeightsResponse>();
     call_->bytes = kSlowJobBytes;
     const WeightStore::Request request = {message.name(), input, activations, message.replace()};
-    call_->work = [response, share, request, store = std::move(store_)](Stream& stream) {
-      const absl::StatusOr<WeightStore::Entry> weights = store(stream, request, share);
+    call_->work = [response, allowance, request, store = std::move(store_)](Stream& stream) {
+      const absl::StatusOr<WeightStore::Entry> weights = store(stream, request, allowance);
       if (weights.ok()) Describe(**weights, *response->mutable_weights());
       return weights.status();
     };
@@ -158,7 +165,7 @@ class DirectUpload final : public Upload {
  public:
   DirectUpload(const Api& api, Caller caller, Respond respond)
       : intake_(api, Rpc::kPutWeights, std::move(caller), std::move(respond),
-                [&api](Stream& stream, const WeightStore::Request& request, const Quota::Share&) {
+                [&api](Stream& stream, const WeightStore::Request& request, const Allowance&) {
                   return api.engine.weights.Put(stream, request);
                 }) {}
 
@@ -181,7 +188,7 @@ class StagingUpload final : public TwoStepUpload {
       : api_(api),
         trace_id_(caller.trace_id),
         intake_(api, Rpc::kStageWeights, std::move(caller), std::move(respond),
-                std::bind_front(&Held::Stage, held_, std::ref(api.engine.weights))) {}
+                std::bind_front(&Held::Stage, held_, std::ref(api.engine))) {}
 
   absl::StatusOr<Progress> Add(const Rope& bytes) override {
     v1::StageWeightsRequest message;
@@ -210,16 +217,20 @@ class StagingUpload final : public TwoStepUpload {
  private:
   // Shared with the job, which may outlast this.
   struct Held {
-    absl::StatusOr<WeightStore::Entry> Stage(WeightStore& store, Stream& stream,
+    absl::StatusOr<WeightStore::Entry> Stage(Engine& engine, Stream& stream,
                                              const WeightStore::Request& request,
-                                             const Quota::Share& upload_share) {
-      QMM_ASSIGN_OR_RETURN(staged, store.Stage(stream, request));
-      share = upload_share;
+                                             const Allowance& allowance) {
+      QMM_ASSIGN_OR_RETURN(WeightStore::Staged ready, engine.weights.Stage(stream, request));
+      const int64_t packed_bytes = ready.weights->packed->device_bytes();
+      QMM_ASSIGN_OR_RETURN(padding, AdmitUpload(engine.uploads, packed_bytes, allowance.bytes));
+      share = allowance.share;
+      staged = std::move(ready);
       return staged.weights;
     }
 
     WeightStore::Staged staged;
-    Quota::Share share;  // bounds the replacements that wait beside what they replace
+    Quota::Share share;    // bounds the replacements that wait beside what they replace
+    Quota::Share padding;  // by which the packed weights exceed that share
   };
 
   // Ends a staged upload. Its name is free before the client hears of that.

@@ -134,12 +134,15 @@ def test_other_content_waits_for_the_commit(start, replace):
     assert value_of(client) == 1
 
 
-def test_thin_weights_wait_at_their_padded_size(start):
-    server = start("--max_upload_bytes=24MiB")
-    thin = {"rows": 1, "cols": 1 << 18}  # 1 MiB as sent
+@pytest.mark.parametrize("cols", [1 << 14, 1 << 18])
+def test_thin_weights_wait_at_their_padded_size(start, cols):
+    server = start("--backend=cpu", f"--max_upload_bytes={96 * cols}")  # it pads to 64 rows
+    thin = {"rows": 1, "cols": cols}
     staged = Staged(server.client, part("first", **thin))
-    assert server.metrics()["qmm_upload_bytes"] == 16 << 20
+    assert server.metrics()["qmm_upload_bytes"] == staged.weights.device_bytes >= 64 * cols
     fails("RESOURCE_EXHAUSTED", "--max_upload_bytes", Staged, server.client, part("second", **thin))
+    server.wait_for("qmm_upload_bytes", staged.weights.device_bytes)
+    server.client.put("second", ones(4, 16))
     staged.end(COMMIT)
 
 
