@@ -3,6 +3,8 @@
 import asyncio
 import os
 import signal
+import socket
+import struct
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -71,16 +73,23 @@ def test_calls_end_when_a_frozen_server_leaves_its_socket_full(start_server, tmp
             client.list_weights(timeout=0.05)
 
 
-def test_a_large_call_ends_before_tcp_gives_up_on_a_frozen_server(start_server, monkeypatch):
+def test_a_large_call_ends_before_tcp_gives_up_on_a_frozen_server(monkeypatch):
     patient = [each for each in qmm._connection._CHANNEL_OPTIONS if "keepalive" not in each[0]]
     monkeypatch.setattr(qmm._connection, "_CHANNEL_OPTIONS", patient)
-    server, x = start_server(), np.ones((1 << 15, 256), np.float32)
-    with qmm.Client(server.address) as client:
-        client.put_weights("w", W, "fp8_row")
-        client.gemm(x, "w")  # widens the window beyond what the socket holds
-        server.process.send_signal(signal.SIGSTOP)
-        with pytest.raises(qmm.Error, match="DEADLINE_EXCEEDED"):
-            client.gemm(x, "w", timeout=1)
+    # HTTP/2 frames that open both windows far beyond what a socket holds.
+    settings = struct.pack(">IBBIHI", 6, 4, 0, 0, 4, 1 << 30)[1:]
+    window_update = struct.pack(">IBBII", 4, 8, 0, 0, 1 << 30)[1:]
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        qmm.Client(f"127.0.0.1:{listener.getsockname()[1]}", shared_memory=False) as client,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        listener.settimeout(60)
+        call = pool.submit(client.quantize, np.ones(8 << 20, np.float32), "fp8_row", timeout=3)
+        with listener.accept()[0] as never_read:
+            never_read.sendall(settings + window_update)
+            with pytest.raises(qmm.Error, match="DEADLINE_EXCEEDED"):
+                call.result(60)
 
 
 def test_an_upload_ends_when_the_server_freezes_under_it(start_server, tmp_path, monkeypatch):
