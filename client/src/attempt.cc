@@ -147,22 +147,27 @@ bool Attempt::MayRepair(const absl::Status& failure) const {
          !assumed_rows_.empty();
 }
 
-absl::StatusOr<bool> Attempt::Repair(const Outcome& failure) const {
+Outcome Attempt::Repair(const Outcome& failure, bool& helped) const {
   Catalog& catalog = session_.catalog;
+  helped = false;
   if (!IsAboutWeights(failure.status)) {
-    QMM_RETURN_IF_ERROR(catalog.List(deadline_).status());
-    return std::ranges::any_of(assumed_rows_, [&](const auto& assumed) {
+    if (const auto listed = catalog.List(deadline_); !listed.ok()) return {listed.status()};
+    helped = std::ranges::any_of(assumed_rows_, [&](const auto& assumed) {
       return catalog.RowsOf(assumed.first, deadline_).value_or(0) != assumed.second;
     });
+    return {};
   }
   for (const WeightsRef& weights : own_weights_) {
     // The call raced with this client's upload, and the replica may well lack nothing.
     if (catalog.DigestOf(weights.name) != weights.digest) continue;
-    QMM_ASSIGN_OR_RETURN(const bool present, catalog.Restore(weights.name, failure.peer));
+    bool present = false;
+    Outcome restoring = catalog.Restore(weights.name, failure.peer, present);
+    if (!restoring.status.ok()) return restoring;
     // Restore waits for an upload in progress, so the race may show only now.
-    if (!present && catalog.DigestOf(weights.name) == weights.digest) return false;
+    if (!present && catalog.DigestOf(weights.name) == weights.digest) return {};
   }
-  return true;
+  helped = true;
+  return {};
 }
 
 }  // namespace qmm::client

@@ -31,8 +31,8 @@ class Attempt final : public RequestWriter {
 
   // Whether it may have failed over weights that the server lacks, or that have changed.
   bool MayRepair(const absl::Status& failure) const;
-  // Restores them or learns their new shape. Returns whether another attempt could do better.
-  absl::StatusOr<bool> Repair(const Outcome& failure) const;
+  // Restores them or learns their new shape. `helped` is whether another attempt could do better.
+  Outcome Repair(const Outcome& failure, bool& helped) const;
 
  private:
   Placed PlaceInput(const Bytes& bytes) override;

@@ -150,12 +150,14 @@ void Call::OnAnswer(const std::shared_ptr<Attempt>& attempt, const Answer& answe
 
 void Call::Repair(const Attempt& attempt, const Outcome& failure) {
   if (claimed()) return;
-  const absl::StatusOr<bool> repaired = attempt.Repair(failure);
-  if (repaired.value_or(false)) return SendAt(absl::InfinitePast());
-  if (repaired.ok()) return Abort(failure.status);
-  RetryOrFail({{repaired.status().code(),
-                absl::StrCat(failure.status.message(),
-                             "; and mending that failed: ", repaired.status().message())}});
+  bool helped = false;
+  Outcome repair = attempt.Repair(failure, helped);
+  if (helped) return SendAt(absl::InfinitePast());
+  if (repair.status.ok()) return Abort(failure.status);
+  repair.status = {repair.status.code(),
+                   absl::StrCat(failure.status.message(),
+                                "; and mending that failed: ", repair.status.message())};
+  RetryOrFail(repair);
 }
 
 void Call::RetryOrFail(const Outcome& failure) {

@@ -81,7 +81,7 @@ void Catalog::Report(const Missed& missed) const {
 absl::StatusOr<WeightsInfo> Catalog::Put(PutWeightsRequest request, absl::Time deadline) {
   QMM_RETURN_IF_ERROR(PrepareUpload(request, options_.restore_weights));
   const std::string name = request.name;
-  QMM_ASSIGN_OR_RETURN(const ChangeLock changing, LockName(name, deadline));
+  QMM_ASSIGN_OR_RETURN(ChangeLock changing, LockName(name, deadline));
   Delivery delivery = {.earlier = {.digest = kFailedUpload}};
   absl::Status status = RetryPolicy(options_.max_attempts, deadline).Run([&] {
     return Deliver(request, deadline, delivery);
@@ -90,7 +90,6 @@ absl::StatusOr<WeightsInfo> Catalog::Put(PutWeightsRequest request, absl::Time d
 
   Upload upload = Recall(name);
   if (status.ok()) {
-    Report(delivery.missed);
     upload.superseded.merge(delivery.replaced);
     upload.superseded.insert(std::exchange(upload.digest, delivery.staged.digest));
     upload.rows = Rows(delivery.staged);
@@ -101,11 +100,14 @@ absl::StatusOr<WeightsInfo> Catalog::Put(PutWeightsRequest request, absl::Time d
     if (upload.digest.empty()) upload = std::move(delivery.earlier);
     upload.superseded.insert(delivery.staged.digest);
   }
-  const std::lock_guard lock(mutex_);
-  uploads_[name] = std::move(upload);
-  if (status.ok()) return std::move(delivery.staged);
-  return absl::Status(status.code(),
-                      absl::StrCat(status.message(), "; a server may hold the upload"));
+  Remember(name, std::move(upload));
+  changing.unlock();
+  if (!status.ok()) {
+    return absl::Status(status.code(),
+                        absl::StrCat(status.message(), "; a server may hold the upload"));
+  }
+  Report(delivery.missed);
+  return std::move(delivery.staged);
 }
 
 // One attempt: no replica is told to commit until all that can be reached have staged the upload.
@@ -142,7 +144,7 @@ Outcome Catalog::Deliver(const PutWeightsRequest& request, absl::Time deadline,
 
 absl::Status Catalog::Delete(const std::string& name, absl::Time deadline) {
   QMM_RETURN_IF_ERROR(CheckText("name", name));
-  QMM_ASSIGN_OR_RETURN(const ChangeLock changing, LockName(name, deadline));
+  QMM_ASSIGN_OR_RETURN(ChangeLock changing, LockName(name, deadline));
   absl::Status missing;
   bool deleted = false;
   const auto remove = [&](const std::string& replica) {
@@ -155,12 +157,12 @@ absl::Status Catalog::Delete(const std::string& name, absl::Time deadline) {
   QMM_RETURN_IF_ERROR(RetryPolicy(options_.max_attempts, deadline).Run([&] {
     return OnEveryReplica(missed, remove);
   }));
-  Report(missed);
-  const std::lock_guard lock(mutex_);
-  listed_rows_.erase(name);
   // Weights that calls would have restored were there as far as the caller can tell.
-  const auto upload = uploads_.extract(name);
-  return deleted || (upload && upload.mapped().request) ? absl::OkStatus() : missing;
+  deleted |= Recall(name).request != nullptr;
+  Forget(name);
+  changing.unlock();
+  Report(missed);
+  return deleted ? absl::OkStatus() : missing;
 }
 
 absl::StatusOr<std::vector<WeightsInfo>> Catalog::List(absl::Time deadline) {
@@ -211,29 +213,34 @@ absl::StatusOr<int64_t> Catalog::RowsOf(const std::string& name, absl::Time dead
       absl::StrCat("b.weights: the server has none named \"", absl::Utf8SafeCEscape(name), "\""));
 }
 
-absl::StatusOr<bool> Catalog::Restore(const std::string& name, const std::string& replica) {
+Outcome Catalog::Restore(const std::string& name, const std::string& replica, bool& present) {
+  present = false;
   const absl::Time deadline = absl::Now() + options_.upload_timeout;
-  QMM_ASSIGN_OR_RETURN(const ChangeLock changing, LockName(name, deadline));
+  const absl::StatusOr<ChangeLock> changing = LockName(name, deadline);
+  if (!changing.ok()) return {changing.status()};
   const Upload upload = Recall(name);
-  if (upload.request == nullptr) return false;
+  if (upload.request == nullptr) return {};
   const Connection connection = ConnectTo(replica);
-  WeightsInfo present;
-  QMM_RETURN_IF_ERROR(AskFor(connection, name, absl::Now() + options_.timeout, present).status);
-  if (present.digest == upload.digest) return true;
-  if (!present.digest.empty() && !upload.superseded.contains(present.digest)) return false;
-  if (WasReplaced(name, upload)) return false;
+  Outcome outcome;
+  const auto is_outdated = [&] {
+    WeightsInfo held;
+    outcome = AskFor(connection, name, absl::Now() + options_.timeout, held);
+    present = held.digest == upload.digest;
+    return outcome.status.ok() && !present && !upload.IsForeign(held.digest);
+  };
+  if (!is_outdated() || WasReplaced(name, upload)) return outcome;
 
   PutWeightsRequest request = *upload.request;
-  request.replace = !present.digest.empty();
+  request.replace = true;
   StagedUpload restored(connection, deadline);
-  const Outcome staging = restored.Stage(request, closed_, present);
-  if (staging.retry_after > absl::ZeroDuration()) {
-    return absl::UnavailableError(staging.status.message());  // so that the call tries again
-  }
-  QMM_RETURN_IF_ERROR(staging.status);
+  WeightsInfo staged;
+  outcome = restored.Stage(request, closed_, staged);
+  // Until staging claimed the name, another client could still change it.
+  if (!outcome.status.ok() || !is_outdated()) return outcome;
   restored.StartCommit();
-  QMM_RETURN_IF_ERROR(restored.FinishCommit().status);
-  return true;
+  outcome = restored.FinishCommit();
+  present = outcome.status.ok();
+  return outcome;
 }
 
 // Whether some replica has another client's content under the name, and none has this upload.
@@ -245,7 +252,7 @@ bool Catalog::WasReplaced(const std::string& name, const Upload& upload) const {
     WeightsInfo present;
     AskFor(ConnectTo(replica), name, absl::Now() + kPatience, present);
     if (present.digest == upload.digest) return false;
-    replaced |= !present.digest.empty() && !upload.superseded.contains(present.digest);
+    replaced |= upload.IsForeign(present.digest);
   }
   return replaced;
 }
@@ -267,6 +274,17 @@ Catalog::Upload Catalog::Recall(const std::string& name) {
   const std::lock_guard lock(mutex_);
   const auto upload = uploads_.find(name);
   return upload != uploads_.end() ? upload->second : Upload{};
+}
+
+void Catalog::Remember(const std::string& name, Upload upload) {
+  const std::lock_guard lock(mutex_);
+  uploads_[name] = std::move(upload);
+}
+
+void Catalog::Forget(const std::string& name) {
+  const std::lock_guard lock(mutex_);
+  uploads_.erase(name);
+  listed_rows_.erase(name);
 }
 
 }  // namespace qmm::client

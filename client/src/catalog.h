@@ -34,14 +34,19 @@ class Catalog {
   absl::StatusOr<int64_t> RowsOf(const std::string& name, absl::Time deadline);
 
   // Sends this client's upload to a replica that has nothing under the name, or has content that
-  // the upload replaced; anyone else's content stays. Returns whether the replica now has it.
-  absl::StatusOr<bool> Restore(const std::string& name, const std::string& replica);
+  // the upload replaced; anyone else's content stays. `present` is whether the replica now has it.
+  Outcome Restore(const std::string& name, const std::string& replica, bool& present);
 
   // Makes uploads, running and later, fail soon.
   void Close() { closed_ = true; }
 
  private:
   struct Upload {
+    // Whether a replica that holds this digest has someone else's content.
+    bool IsForeign(const std::string& held) const {
+      return !held.empty() && held != digest && !superseded.contains(held);
+    }
+
     std::string digest;
     int64_t rows = 0;
     std::set<std::string> superseded;                  // digests
@@ -65,6 +70,8 @@ class Catalog {
   Connection ConnectTo(const std::string& replica) const;
   absl::StatusOr<ChangeLock> LockName(const std::string& name, absl::Time deadline);
   Upload Recall(const std::string& name);
+  void Remember(const std::string& name, Upload upload);
+  void Forget(const std::string& name);
   template <typename Visit>
   Outcome OnEveryReplica(Missed& missed, Visit visit);
   void Report(const Missed& missed) const;

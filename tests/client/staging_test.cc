@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include <filesystem>
+#include <fstream>
 #include <future>
 #include <vector>
 
@@ -10,7 +11,8 @@
 namespace qmm::test {
 namespace {
 
-constexpr float kHold = 1001;  // the back end then waits for the gate
+constexpr float kHold = 1001;        // the back end then waits for the gate
+constexpr int64_t kHoldRows = 1001;  // likewise, while it packs such weights
 
 // An upload to two replicas, which the first has staged and the second is yet to.
 class HalfStagedUploadTest : public testing::Test {
@@ -101,6 +103,18 @@ TEST_F(HalfStagedUploadTest, MakesAnotherClientsUploadWaitItsTurn) {
   EXPECT_EQ(Sum(*second_client_).value_or(0), 48);
 }
 
+TEST_F(HalfStagedUploadTest, ShedsACallThatHasToRestoreTheName) {
+  const auto owner = Connect({.address = first_->address(), .max_attempts = 3});
+  ASSERT_OK(owner->PutWeights(FilledWeights("w", 4, 16, 1)));
+  ASSERT_OK(first_client_->DeleteWeights("w"));
+  StartUpload(/*replace=*/true);
+  const absl::Status shed = Sum(*owner).status();
+  EXPECT_TRUE(absl::IsResourceExhausted(shed)) << shed;
+  EXPECT_EQ(first_->Metric(R"(qmm_shed_total{reason="name"})"), 3);
+  OpenGate();
+  EXPECT_OK(upload_.get());
+}
+
 TEST_F(HalfStagedUploadTest, KeepsNoOtherChangeWaitingPastItsDeadline) {
   StartUpload(/*replace=*/true, {.timeout = absl::InfiniteDuration()});
   const CallOptions brief = {.timeout = absl::Milliseconds(50)};
@@ -121,6 +135,47 @@ TEST_F(HalfStagedUploadTest, ChangesNothingIfItsTimeRunsOut) {
   EXPECT_TRUE(Eventually([&] { return first_->Metric("qmm_upload_bytes") == 0; }));
   EXPECT_EQ(Sum(*Connect({.address = first_->address()})).value_or(0), 16);
   EXPECT_TRUE(absl::IsNotFound(Sum(*second_client_).status()));
+}
+
+TEST(RestoreTest, DoesNotUndoAnUploadThatOvertakesIt) {
+  const std::string gate = testing::TempDir() + "qmm-restore-gate-" + std::to_string(getpid());
+  const auto server =
+      StartServer({"--backend=injected", "--plugin_arg=injected.gate=" + gate, "--streams=3"});
+  const auto owner = Connect({.address = server->address()});
+  const auto rival = Connect({.address = server->address(), .restore_weights = false});
+  std::ofstream(gate).close();
+  ASSERT_OK(owner->PutWeights(FilledWeights("w", 4, 16, 1)));
+  ASSERT_OK(owner->PutWeights(FilledWeights("w", kHoldRows, 16, 2)));
+  ASSERT_OK(rival->PutWeights(FilledWeights("w", 4, 16, 1)));  // as if that had never arrived
+  std::filesystem::remove(gate);
+  std::filesystem::remove(gate + ".held");
+
+  auto restoring = StartProduct(*owner, Product(Filled({1, 16}, 1), "w"));
+  ASSERT_TRUE(Eventually([&] { return std::filesystem::exists(gate + ".held"); }));
+  EXPECT_OK(rival->PutWeights(FilledWeights("w", 4, 16, 3)));
+  std::filesystem::rename(gate + ".held", gate);
+  EXPECT_TRUE(absl::IsFailedPrecondition(restoring.get().status()));
+  EXPECT_EQ(UniformValue(rival->ScaledGemm(Product(Filled({1, 16}, 1), "w"))).value_or(0), 48);
+  std::filesystem::remove(gate);
+}
+
+TEST(MissedReplicaTest, TheCallbackMayUseTheClient) {
+  const auto server = StartServer();
+  auto stopped = StartServer();
+  std::unique_ptr<Client> client;
+  std::vector<absl::StatusOr<float>> sums;
+  const auto multiply = [&](const std::string&, const absl::Status&) {
+    sums.push_back(UniformValue(client->ScaledGemm(Product(Filled({1, 16}, 1), "w"))));
+  };
+  client = Connect(
+      {.address = server->address() + "," + stopped->address(), .on_missed_replica = multiply});
+  ASSERT_OK(client->PutWeights(FilledWeights("w", 4, 16, 1)));
+  stopped.reset();
+  ASSERT_OK(client->PutWeights(FilledWeights("w", 4, 16, 2)));
+  ASSERT_OK(client->DeleteWeights("w"));
+  ASSERT_EQ(sums.size(), 2);
+  EXPECT_EQ(sums[0].value_or(0), 32);
+  EXPECT_TRUE(absl::IsNotFound(sums[1].status())) << sums[1].status();
 }
 
 TEST(ReplacementTest, CallsThatRacedWithItAreSentAgainWithoutAskingTheServer) {

@@ -26,6 +26,7 @@ constexpr float kHold = 1001;  // creates GATE.held, and waits until GATE exists
 constexpr float kOutOfMemory = 1002;
 constexpr float kLoseDevice = 1003;
 constexpr float kBug = 1004;
+constexpr int64_t kHoldRows = 1001;  // packing weights with this many does as kHold
 constexpr int kDirt = 0x7F;
 
 class DeviceMemory {
@@ -117,6 +118,7 @@ class InjectedStream final : public Stream {
   }
   absl::Status Synchronize() override { return sound_->Synchronize(); }
   absl::StatusOr<std::unique_ptr<Weights>> PackWeights(const WeightsSource& source) override {
+    if (source.matrix.rows == kHoldRows) Hold();
     return sound_->PackWeights(source);
   }
 
@@ -127,12 +129,14 @@ class InjectedStream final : public Stream {
     if (first == kOutOfMemory) return absl::ResourceExhaustedError("out of device memory");
     if (first == kLoseDevice) return absl::DataLossError("an illegal instruction was met");
     if (first == kBug) return absl::InternalError("a launch was malformed");
-    if (first == kHold) {
-      std::ofstream(gate_ + ".held", std::ios::app) << '.';
-      while (!std::filesystem::exists(gate_))
-        std::this_thread::sleep_for(std::chrono::milliseconds(2));
-    }
+    if (first == kHold) Hold();
     return absl::OkStatus();
+  }
+
+  void Hold() const {
+    std::ofstream(gate_ + ".held", std::ios::app) << '.';
+    while (!std::filesystem::exists(gate_))
+      std::this_thread::sleep_for(std::chrono::milliseconds(2));
   }
 
   const std::unique_ptr<Stream> sound_;

@@ -56,7 +56,7 @@ struct ClientOptions {
   // Keeps each upload in memory, and sends it again to a server that turns out to lack it.
   bool restore_weights = true;
   // Told of each replica that a successful PutWeights or DeleteWeights could not reach, before that
-  // returns. It must not change weights.
+  // returns and on its thread. It may use the client.
   std::function<void(const std::string& replica, const absl::Status& why)> on_missed_replica;
 
   // Limits; a light load keeps to one connection and one thread.

@@ -31,6 +31,10 @@ class _Upload:
     superseded: frozenset[str]  # the digests that it replaced
     content: Content | None
 
+    def outdates(self, digest: str) -> bool:
+        """Whether a replica that holds this digest, or nothing, has yet to get the upload."""
+        return digest != self.info.digest and (not digest or digest in self.superseded)
+
 
 @dataclass
 class _Delivery:
@@ -131,13 +135,9 @@ class Catalog:
                 upload = self._uploads.get(name)
                 if upload is None:
                     return bool(found) and (digest or self.digest_of(name)) in ("", found)
-                outdated = found != upload.info.digest and (not found or found in upload.superseded)
-                if outdated and upload.content and not self._was_replaced(upload, deadline):
-                    staged = StagedUpload(replica, upload.content, bool(found), deadline)
-                    with contextlib.closing(staged):
-                        found = staged.await_staging().digest
-                        staged.start_commit()
-                        staged.finish_commit()
+                content = upload.content
+                if content and upload.outdates(found) and not self._was_replaced(upload, deadline):
+                    found = self._put_back(replica, upload, content, deadline)
                 return found == (digest or upload.info.digest)
 
         def mend(replica: Connection) -> bool:
@@ -151,6 +151,20 @@ class Catalog:
             for connection in self._connections.values():
                 connection.close()
         self._uploads.clear()
+
+    def _put_back(
+        self, replica: Connection, upload: _Upload, content: Content, deadline: float
+    ) -> str:
+        """Returns the digest that the replica then holds."""
+        with contextlib.closing(StagedUpload(replica, content, True, deadline)) as staged:
+            info = staged.await_staging()
+            # Until staging claimed the name, another client could still change it.
+            found = self._digest_on(replica, info.name, deadline)
+            if not upload.outdates(found):
+                return found
+            staged.start_commit()
+            staged.finish_commit()
+            return info.digest
 
     def _was_replaced(self, upload: _Upload, deadline: float) -> bool:
         """Whether some replica has another client's content under the name, and none has this."""

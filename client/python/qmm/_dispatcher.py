@@ -64,8 +64,8 @@ class Dispatcher:
                     # The region may be gone, or too small for new weights. Inline needs none.
                     may_share, self._listed_rows = False, {}
                     continue
-                if error.code in _STALE and (yield from self._mend(call)):
-                    yield from call.retries.wait_after_mending(error)
+                if error.code in _STALE:
+                    yield from self._mend(call, error)
                 else:
                     yield from call.retries.wait(error)
 
@@ -101,19 +101,21 @@ class Dispatcher:
                 return region
         return None
 
-    def _mend(self, call: Call) -> Steps[bool]:
-        """Returns whether another attempt may find the weights."""
+    def _mend(self, call: Call, stale: Error) -> Steps[None]:
+        """Returns when another attempt may find the weights, and raises if none could."""
         wanted = {operand.weights: digest for operand, digest in call.weights}
         for name, digest in call.digests.items():
             if digest or self._catalog.digest_of(name):
                 wanted[name] = digest
         if not wanted:
-            return False
+            raise stale
         try:
-            return bool(
-                (yield Blocking(partial(self._catalog.restore, wanted, call.retries.deadline)))
-            )
+            mended = yield Blocking(partial(self._catalog.restore, wanted, call.retries.deadline))
         except Error as error:
-            if error.code != grpc.StatusCode.UNAVAILABLE and error.retry_after is None:
-                raise
-            return True
+            if error.code != grpc.StatusCode.UNAVAILABLE:
+                yield from call.retries.wait(error)
+                return
+            mended = True
+        if not mended:
+            raise stale
+        yield from call.retries.wait_after_mending(stale)

@@ -199,6 +199,43 @@ def test_an_upload_that_was_replaced_does_not_return_to_an_empty_replica(start_s
     assert [held_by(server) for server in servers] == [[], [replacement]]
 
 
+@pytest.mark.parametrize("empty", [False, True])
+def test_a_restore_does_not_undo_an_upload_that_overtakes_it(server, client, monkeypatch, empty):
+    begin, latest = StagedUpload.__init__, []
+
+    def overtake(*arguments):
+        monkeypatch.setattr(StagedUpload, "__init__", begin)
+        latest.append(put(client, 3))
+        begin(*arguments)
+
+    with qmm.Client(server.address) as owner:
+        put(owner, 1)
+        put(owner, 2)
+        put(client, 1)  # as if the replacement had never arrived
+        if empty:
+            client.delete_weights("w")
+        monkeypatch.setattr(StagedUpload, "__init__", overtake)
+        with pytest.raises(qmm.Error, match=r"NOT_FOUND|FAILED_PRECONDITION"):
+            value_of(owner)
+    assert held_by(server) == latest
+
+
+def test_a_call_whose_restore_is_shed_is_shed_too(start_server, monkeypatch):
+    server = start_server()
+
+    def be_shed():
+        with pytest.raises(qmm.Error, match=r"awaits its commit.*RESOURCE_EXHAUSTED") as shed:
+            value_of(owner)
+        assert shed.value.retry_after > 0
+
+    with qmm.Client(server.address, max_attempts=3) as owner, qmm.Client(server.address) as other:
+        put(owner, 1)
+        other.delete_weights("w")
+        before_the_first_commit(monkeypatch, be_shed)
+        put(other, 2)
+    assert server.metrics()['qmm_shed_total{reason="name"}'] == 3
+
+
 def test_an_interrupted_upload_changes_nothing(start_server, monkeypatch):
     servers, await_staging, staged = (
         [start_server() for _ in range(3)],
