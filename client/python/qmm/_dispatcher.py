@@ -112,10 +112,11 @@ class Dispatcher:
         try:
             mended = yield Blocking(partial(self._catalog.restore, wanted, call.retries.deadline))
         except Error as error:
-            if error.code != grpc.StatusCode.UNAVAILABLE:
+            if error.code == grpc.StatusCode.UNAVAILABLE:
+                yield from call.retries.wait_after_mending(stale)
+            else:
                 yield from call.retries.wait(error)
-                return
-            mended = True
-        if not mended:
-            raise stale
-        yield from call.retries.wait_after_mending(stale)
+        else:
+            if not mended:
+                raise stale
+            yield from call.retries.wait_after_mending(stale)
