@@ -134,8 +134,17 @@ def test_other_content_waits_for_the_commit(start, replace):
     assert value_of(client) == 1
 
 
+def test_thin_weights_wait_at_their_padded_size(start):
+    server = start("--max_upload_bytes=24MiB")
+    thin = {"rows": 1, "cols": 1 << 18}  # 1 MiB as sent
+    staged = Staged(server.client, part("first", **thin))
+    assert server.metrics()["qmm_upload_bytes"] == 16 << 20
+    fails("RESOURCE_EXHAUSTED", "--max_upload_bytes", Staged, server.client, part("second", **thin))
+    staged.end(COMMIT)
+
+
 @pytest.mark.parametrize("cols", [1 << 14, 1 << 18])
-def test_thin_weights_wait_at_their_padded_size(start, cols):
+def test_padding_beyond_the_estimate_counts_too(start, cols):
     server = start("--backend=cpu", f"--max_upload_bytes={96 * cols}")  # it pads to 64 rows
     thin = {"rows": 1, "cols": cols}
     staged = Staged(server.client, part("first", **thin))
