@@ -1,5 +1,7 @@
 // Every way of carrying a call gives the same bits, and the reference's where it defines them.
+// QMM_TEST_GPU=cuda or hip runs the routes on that back end, with real device memory for the mocks.
 #include <algorithm>
+#include <cstdlib>
 
 #include "absl/strings/str_cat.h"
 #include "client/loadgen/expectation.h"
@@ -17,17 +19,36 @@ struct Route {
   std::string name;
   Transport transport;
   Placement placement;
-  std::string device_runtime;
+  std::string mock_runtime;
 };
 
 void PrintTo(const Route& route, std::ostream* out) { *out << route.name; }
+
+const char* GpuBackend() { return std::getenv("QMM_TEST_GPU"); }
+
+std::vector<Route> AllRoutes() {
+  std::vector<Route> routes = {{"Auto", Transport::kAuto, Placement::kPrivate},
+                               {"Unary", Transport::kUnary, Placement::kPrivate},
+                               {"Stream", Transport::kStream, Placement::kPrivate},
+                               {"Shared", Transport::kAuto, Placement::kShared},
+                               {"SharedUnary", Transport::kUnary, Placement::kShared}};
+  if (GpuBackend() != nullptr) {
+    routes.push_back({"Device", Transport::kAuto, Placement::kDevice});
+    routes.push_back({"DeviceUnary", Transport::kUnary, Placement::kDevice});
+  } else {
+    routes.push_back({"MockCuda", Transport::kAuto, Placement::kDevice, "cuda"});
+    routes.push_back({"MockHip", Transport::kAuto, Placement::kDevice, "hip"});
+  }
+  return routes;
+}
 
 std::string Text(const std::vector<uint8_t>& bytes) { return {bytes.begin(), bytes.end()}; }
 
 class TransportTest : public testing::TestWithParam<Route> {
  protected:
-  static std::unique_ptr<ServerProcess> Start(const std::string& runtime) {
-    Flags flags = runtime.empty() ? Flags{} : MockBackendFlags(runtime);
+  static std::unique_ptr<ServerProcess> Start(const std::string& mock_runtime) {
+    Flags flags = mock_runtime.empty() ? Flags{} : MockBackendFlags(mock_runtime);
+    if (GpuBackend() != nullptr) flags.push_back(absl::StrCat("--backend=", GpuBackend()));
     flags.emplace_back("--max_region_bytes=64MiB");
     return StartServer(flags);
   }
@@ -43,8 +64,9 @@ class TransportTest : public testing::TestWithParam<Route> {
   }
 
   const CallOptions unary_ = {.transport = Transport::kUnary};
+  const bool matrix_cores_ = GpuBackend() != nullptr;
   loadgen::Random random_;
-  std::unique_ptr<ServerProcess> server_ = Start(GetParam().device_runtime);
+  std::unique_ptr<ServerProcess> server_ = Start(GetParam().mock_runtime);
   std::unique_ptr<Client> client_ =
       Connect({.address = server_->address(), .transport = GetParam().transport, .threads = 3});
 };
@@ -100,9 +122,9 @@ TEST_P(TransportTest, ProductsAreRightAndHaveTheBitsOfAnInlineCall) {
           client_->ScaledGemm({{Placed(x), {pair.activations}}, {WeightsRef{name}}}));
       EXPECT_EQ(Contents(result.output.values), Contents(expected.output.values));
       EXPECT_GE(result.stats.batch_rows, rows);
-      ASSERT_OK_AND_ASSIGN(
-          const auto sample,
-          loadgen::Expectation::Sample({pair.activations, {{name, weights}}}, x, {}, random_));
+      ASSERT_OK_AND_ASSIGN(const auto sample,
+                           loadgen::Expectation::Sample({pair.activations, {{name, weights}}}, x,
+                                                        {matrix_cores_}, random_));
       EXPECT_OK(sample.Check({{result.output}}));
     }
   }
@@ -155,8 +177,9 @@ TEST_P(TransportTest, LargeOutputsArriveWholeInNewOrGivenMemory) {
   const std::string first = Contents(result.outputs.at(0).values);
   EXPECT_TRUE(first == Contents(given.values));
   const auto exact = reference::Gemm(MatrixOf(x), MatrixOf(weights));
-  EXPECT_TRUE(std::ranges::equal(Bytes::Borrow(first).as<float>(), exact, [](float y, auto e) {
-    return std::abs(y - e.value) <= reference::kCpuBounds.element * e.magnitude;
+  const auto bounds = matrix_cores_ ? reference::kMatrixCoreBounds : reference::kCpuBounds;
+  EXPECT_TRUE(std::ranges::equal(Bytes::Borrow(first).as<float>(), exact, [&](float y, auto e) {
+    return std::abs(y - e.value) <= bounds.element * e.magnitude;
   }));
 }
 
@@ -215,16 +238,8 @@ TEST_P(TransportTest, MemoryIsReused) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(
-    Routes, TransportTest,
-    testing::Values(Route{"Auto", Transport::kAuto, Placement::kPrivate},
-                    Route{"Unary", Transport::kUnary, Placement::kPrivate},
-                    Route{"Stream", Transport::kStream, Placement::kPrivate},
-                    Route{"Shared", Transport::kAuto, Placement::kShared},
-                    Route{"SharedUnary", Transport::kUnary, Placement::kShared},
-                    Route{"MockCuda", Transport::kAuto, Placement::kDevice, "cuda"},
-                    Route{"MockHip", Transport::kAuto, Placement::kDevice, "hip"}),
-    testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Routes, TransportTest, testing::ValuesIn(AllRoutes()),
+                         testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace qmm::test
