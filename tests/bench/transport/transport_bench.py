@@ -30,6 +30,10 @@ class RowError(Exception):
     """A measurement could not be taken."""
 
 
+def ending(status: int) -> str:
+    return f"exited with {status}" if status >= 0 else f"was killed by signal {-status}"
+
+
 @dataclasses.dataclass
 class Reading:
     p50: float  # microseconds
@@ -84,7 +88,8 @@ class Bench:
         command = [self.args.programs / program, *flags]
         done = subprocess.run(command, capture_output=True, text=True, timeout=RUN_TIMEOUT)
         if done.returncode != 0:
-            raise RowError(" | ".join((done.stdout + done.stderr).strip().splitlines()[-2:]))
+            last_lines = (done.stdout + done.stderr).strip().splitlines()[-2:]
+            raise RowError(" | ".join([f"{program} {ending(done.returncode)}", *last_lines]))
         return done.stdout
 
     def run_for_json(self, program: str, *flags: str) -> tuple[Any, str]:
@@ -113,8 +118,10 @@ class Bench:
             self.stack.callback(process.kill)
             deadline = time.monotonic() + START_TIMEOUT
             while not address_file.exists():
-                if process.poll() is not None or time.monotonic() > deadline:
-                    raise RowError(f"the server did not start: {log.read_text().strip()[-300:]}")
+                status = process.poll()
+                if status is not None or time.monotonic() > deadline:
+                    how = "did not start" if status is None else ending(status)
+                    raise RowError(f"qmm-server {how}: {log.read_text().strip()[-300:]}")
                 time.sleep(0.02)
             self.servers[batching] = address_file.read_text().split()[0].removeprefix("grpc=")
         return self.servers[batching]
@@ -142,7 +149,7 @@ class Bench:
             assert server.stdout is not None
             address = server.stdout.readline().decode().strip()
             if not address:
-                raise RowError("the echo did not start")
+                raise RowError(f"qmm-echo {ending(server.wait())}")
             flags = [f"--server={address}", f"--bytes={request}", f"--concurrency={callers}"]
             flags += [f"--streamed={streamed}".lower(), *self.shared_flags]
             return Reading.parse(json.loads(self.run("qmm-echo", *flags)))
