@@ -174,13 +174,13 @@ absl::Status BatchQueue::Viable(const Job& job, const Pace& pace, int64_t waitin
 
 std::optional<BatchQueue::Lanes::iterator> BatchQueue::NextLane(TimePoint now, Room room) {
   std::optional<Lanes::iterator> next;
-  for (int priority = 0; priority < kPriorityCount; ++priority) {
-    const auto due = std::ranges::find_if(lanes_[priority],
-                                          [&](const Lane& lane) { return Due(lane, room) <= now; });
-    if (due == lanes_[priority].end()) continue;
-    if (passed_over_[priority]++ >= kMaxPassedOver || !next) next = due;
+  for (Lanes& turns : lanes_) {
+    const auto due =
+        std::ranges::find_if(turns, [&](const Lane& lane) { return Due(lane, room) <= now; });
+    if (due == turns.end()) continue;
+    if (PassedOver(due->key)++ >= kMaxPassedOver || !next) next = due;
   }
-  if (next) passed_over_[static_cast<int>((*next)->key.priority)] = 0;
+  if (next) PassedOver((*next)->key) = 0;
   return next;
 }
 

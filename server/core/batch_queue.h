@@ -2,7 +2,8 @@
 // clock of its own: every call is told the time.
 //
 // Jobs that can share a launch wait in one lane. Lanes of a priority take turns, a batch at a time,
-// and a priority that has been passed over kMaxPassedOver times goes next.
+// and a priority that has been passed over kMaxPassedOver times goes next. That is counted apart
+// for small and large lanes, which wait for different streams.
 #pragma once
 
 #include <array>
@@ -113,11 +114,14 @@ class BatchQueue {
   Batch TakeBatch(Lane& lane, TimePoint now, std::vector<DroppedJob>& dropped);
   void Count(Lane& lane, const Job& job, int sign);
   Lanes& TurnsOf(Priority priority) { return lanes_[static_cast<int>(priority)]; }
+  int& PassedOver(const LaneKey& key) {
+    return passed_over_[static_cast<int>(key.priority)][key.large ? 1 : 0];
+  }
   void Erase(Lanes::iterator lane);
 
   const BatchPolicy policy_;
   std::array<Lanes, kPriorityCount> lanes_;  // none is empty
-  std::array<int, kPriorityCount> passed_over_{};
+  std::array<std::array<int, 2>, kPriorityCount> passed_over_{};
   std::map<LaneKey, Lanes::iterator> index_;
   std::map<LaneKey, Pace> paces_;
   int64_t size_ = 0;

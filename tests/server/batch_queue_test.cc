@@ -102,6 +102,23 @@ TEST_F(BatchQueueTest, HigherPrioritiesGoFirstButStarveNobody) {
   EXPECT_EQ(Drain(queue), "h h h h h h h h l n h h h h n l");
 }
 
+TEST_F(BatchQueueTest, ServingOneSizeOfAPriorityDoesNotStarveTheOther) {
+  for (const bool large : {true, false}) {
+    BatchQueue queue({.batching = false});
+    const int64_t rows = large ? 512 : 1;
+    queue.Push(Gemm('l', rows, Priority::kLow), kStart);
+    int passed_over = 0;
+    for (; passed_over < 100; ++passed_over) {
+      queue.Push(Gemm('h', rows, Priority::kHigh), kStart);
+      if (queue.Pop(kStart, {}, dropped_)->lane.priority == Priority::kLow) break;
+      // While that batch takes the streams of its size, the other size goes on.
+      queue.Push(Gemm('o', large ? 1 : 512, Priority::kLow), kStart);
+      ASSERT_EQ(Drain(queue, kStart, {.small = large, .large = !large}), "o");
+    }
+    EXPECT_EQ(passed_over, BatchQueue::kMaxPassedOver) << large;
+  }
+}
+
 TEST_F(BatchQueueTest, SmallJobsNeitherJoinNorWaitForLargeOnes) {
   BatchQueue queue({});
   queue.Push(Gemm('a', 512), kStart);
