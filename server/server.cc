@@ -58,10 +58,10 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Create(Config config) {
 Server::~Server() {
   edge_.reset();
   // Workers report to the telemetry, whose scrapes read the scheduler.
-  if (engine_ && engine_->scheduler) engine_->scheduler->Stop();
+  if (engine_) engine_->Stop();
 }
 
-void Server::Watch() { engine_->scheduler->Inspect(Clock::now()); }
+void Server::Watch() { engine_->Inspect(Clock::now()); }
 
 void Server::Tidy() {
   edge_->Tend(Clock::now());
@@ -102,7 +102,7 @@ absl::Status Server::StartEngine() {
   telemetry_ = Telemetry::Create(*engine_, backend_.name, config_.slow_call);
   config_.scheduling.on_batch = [this](const Batch& batch) { telemetry_->RecordBatch(batch); };
   config_.scheduling.on_fault = [this](const absl::Status& cause) { OnFault(cause); };
-  return engine_->Start(config_.scheduling);
+  return engine_->Start(config_.scheduling, config_.allow_shared_memory);
 }
 
 absl::Status Server::Listen() {

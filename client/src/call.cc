@@ -113,8 +113,8 @@ void Call::Send() {
         absl::StrCat("the request has ", size, " bytes, and no message can pass 2 GiB")));
   }
   Canceller cancel = session_.dispatcher.Send(
-      {MethodOf(request_), std::move(message), transport_, deadline_, options_.traceparent,
-       [self = shared_from_this(), attempt](const Answer& answer) {
+      {MethodOf(request_), std::move(message), transport_, options_.priority, deadline_,
+       options_.traceparent, [self = shared_from_this(), attempt](const Answer& answer) {
          self->OnAnswer(attempt, answer);
        }});
 

@@ -276,12 +276,13 @@ class CallStream : public std::enable_shared_from_this<CallStream> {
   bool ended_ = false;
 };
 
-// A connection and its stream, opened when first needed and again after it ends.
+// A connection and its streams, each opened when first needed and again after it ends.
 struct Lane {
   Lane(const ClientOptions& options, const Address& address) : connection(options, address) {}
 
   Canceller SendStreamed(EventLoop& loop, Dispatch& dispatch) {
     std::unique_lock lock(mutex);
+    std::weak_ptr<CallStream>& stream = streams[dispatch.priority];
     const std::shared_ptr<CallStream> current = stream.lock();
     if (current != nullptr) {
       lock.unlock();
@@ -300,7 +301,8 @@ struct Lane {
 
   const Connection connection;
   std::mutex mutex;
-  std::weak_ptr<CallStream> stream;
+  // The server stops reading a full stream, so calls can pass one another only on different ones.
+  std::map<Priority, std::weak_ptr<CallStream>> streams;
 };
 
 }  // namespace
@@ -324,7 +326,9 @@ Dispatcher::Dispatcher(const ClientOptions& options, const Address& address)
 Dispatcher::~Dispatcher() {
   for (Lane& lane : state_->lanes) {
     const std::lock_guard lock(lane.mutex);
-    if (const auto stream = lane.stream.lock()) stream->Close();
+    for (const auto& [priority, weak] : lane.streams) {
+      if (const auto stream = weak.lock()) stream->Close();
+    }
   }
 }
 

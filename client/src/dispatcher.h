@@ -40,6 +40,7 @@ struct Dispatch {
   Method method;
   Message message;
   Transport transport;
+  Priority priority;
   absl::Time deadline;
   std::string traceparent;
   // Runs once, when gRPC or the server is done with the call, which may be after the deadline.

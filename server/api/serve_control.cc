@@ -120,14 +120,14 @@ absl::Status PlanRegion(const Api& api, Call& call, const Rope& bytes, bool loca
     return absl::UnimplementedError("kind: this back end has no device memory to share");
   }
   const auto region = std::make_shared<std::shared_ptr<Region>>();
-  call.bytes = kSlowJobBytes;
+  call.priority = Priority::kHigh;  // which does not wait to be batched
   call.work = [&api, region, device, size = request.size()](Stream& stream) -> absl::Status {
     QMM_ASSIGN_OR_RETURN(*region, api.engine.regions.Create(
                                       stream, device ? Memory::kDevice : Memory::kPinned, size));
     return absl::OkStatus();
   };
   call.make_reply = [&api, region](const JobStats&) { return PublishRegion(api, *region); };
-  return api.engine.scheduler->Admit(call);
+  return api.engine.region_scheduler->Admit(call);
 }
 
 }  // namespace
@@ -160,7 +160,8 @@ void ServeOpenRegion(const Api& api, const Rope& request, Caller caller, Respond
   auto call = std::make_shared<Call>(api.telemetry, Rpc::kOpenRegion, std::move(caller),
                                      std::move(respond));
   const absl::Status planned = PlanRegion(api, *call, request, local);
-  SubmitOrFail(api, std::move(call), planned);
+  if (!planned.ok()) return call->Finish(planned);
+  api.engine.region_scheduler->Submit(std::move(call));
 }
 
 }  // namespace qmm::server

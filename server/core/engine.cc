@@ -25,9 +25,17 @@ absl::Status WarmUp(Stream& stream, const ResidentWeights& weights) {
 
 }  // namespace
 
-absl::Status Engine::Start(Scheduler::Options options) {
+absl::Status Engine::Start(Scheduler::Options options, bool with_regions) {
   QMM_RETURN_IF_ERROR(Prefixed("allocating staging memory: ", staging.Acquire(1).status()));
   policy = options.policy;
+  if (with_regions) {
+    // Two, so that a huge region does not hold up all others.
+    const BatchPolicy apart = {.max_queued_jobs = policy.max_queued_jobs, .streams = 2};
+    QMM_ASSIGN_OR_RETURN(region_scheduler,
+                         Scheduler::Create(backend, {.policy = apart,
+                                                     .watchdog = options.watchdog,
+                                                     .on_fault = options.on_fault}));
+  }
   options.warm_up = [this](Stream& stream) {
     const std::vector<FormatPair>& served = backend.info().pairs;
     std::set<std::tuple<Format, Format, int64_t, int64_t>> seen;
@@ -41,6 +49,16 @@ absl::Status Engine::Start(Scheduler::Options options) {
   };
   QMM_ASSIGN_OR_RETURN(scheduler, Scheduler::Create(backend, std::move(options)));
   return absl::OkStatus();
+}
+
+void Engine::Stop() {
+  if (scheduler) scheduler->Stop();
+  if (region_scheduler) region_scheduler->Stop();
+}
+
+void Engine::Inspect(TimePoint now) {
+  scheduler->Inspect(now);
+  if (region_scheduler) region_scheduler->Inspect(now);
 }
 
 }  // namespace qmm::server

@@ -35,8 +35,11 @@ struct Engine {
         weights(limits.resident_bytes),
         regions(backend, limits.region_bytes) {}
 
-  // Creates the scheduler, once every stream has run the kernels that the resident weights need.
-  absl::Status Start(Scheduler::Options options);
+  // Creates the schedulers, once every stream has run the kernels that the resident weights need.
+  absl::Status Start(Scheduler::Options options, bool with_regions = false);
+  // As Scheduler's, for each that there is.
+  void Stop();
+  void Inspect(TimePoint now);
 
   Backend& backend;
   const Limits limits;
@@ -47,6 +50,9 @@ struct Engine {
   CopyCrew copiers{CopyCrew::HelpersFor(UsableCpus())};
   BatchPolicy policy;
   std::unique_ptr<Scheduler> scheduler;
+  // Opens regions on streams of its own, since a decode step may be waiting for one while prefills
+  // take all the others. Null without regions.
+  std::unique_ptr<Scheduler> region_scheduler;
 };
 
 }  // namespace qmm::server

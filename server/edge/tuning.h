@@ -1,5 +1,5 @@
 // How the server sets up gRPC and the allocator. The transport benchmarks share it, so that their
-// no-work echo is a true floor.
+// no-work echoes run as the server does.
 #pragma once
 
 #include <chrono>

@@ -147,7 +147,7 @@ class Fuzz : public testing::Test {
 
   void SetUp() override {
     ConfigureLog(LogLevel::kError, /*json=*/false);
-    ASSERT_OK(engine_.Start({}));
+    ASSERT_OK(engine_.Start({}, /*with_regions=*/true));
     Outcome opened =
         Serve(Rpc::kOpenRegion,
               FromText<v1::OpenRegionRequest>("kind: 2 size: 4096").SerializeAsString());
