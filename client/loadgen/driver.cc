@@ -163,6 +163,9 @@ class Driver {
 
     std::unique_lock lock(mutex_);
     if (checked || !verdict.ok()) CountVerdict(operation.name, verdict, /*counted=*/false);
+    point_.unsampled |= !checked && settings_.verify_budget == 0;
+    point_.misplaced +=
+        operation.placement != Placement::kPrivate && !answer.IsAllIn(operation.placement);
     if (now >= measure_from_) CountCall(answer.stats);
     if (verdict.ok() && !more) CountSuccess(request, now);
     lock.unlock();
@@ -270,8 +273,8 @@ class Driver {
     if (point_.fell_behind()) {
       point_.rate_warning =
           absl::StrCat("could not hold the rate: ", point_.unsent, " of ", sent + point_.unsent,
-                       " requests were never sent (this machine is too slow, or --max_in_flight "
-                       "was reached)");
+                       " requests were never sent (this machine is too slow, --max_in_flight "
+                       "was reached, or the sender waited for more shared memory)");
     } else if (rate > 0 && lag > std::max(1000.0, 1e6 / rate)) {
       point_.rate_warning =
           absl::StrCat("could not hold the rate: a tenth of the requests left ", TimeText(lag),

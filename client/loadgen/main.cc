@@ -1,8 +1,10 @@
 // qmm-loadgen: puts verified load on a server and reports what callers would see.
+#include <algorithm>
 #include <cerrno>
 #include <csignal>
 #include <cstdio>
 #include <cstring>
+#include <filesystem>
 #include <string>
 #include <vector>
 
@@ -42,14 +44,23 @@ absl::Status WriteFile(const std::string& path, const char* mode, const std::str
       absl::StrCat("cannot write ", path, ": ", std::strerror(errno)));
 }
 
-// Checks that the reports can be written if there are no results yet.
+// Given no results, checks that the reports can be written, and not over one another.
 absl::Status WriteReports(const Settings& settings, const Results* results) {
   absl::Status status;
+  std::vector<std::string> earlier;
   for (const auto& [path, report] :
        {std::pair(&settings.json_path, &JsonReport), std::pair(&settings.csv_path, &CsvReport),
         std::pair(&settings.html_path, &HtmlReport)}) {
     if (path->empty()) continue;
     status.Update(results ? WriteFile(*path, "w", report(*results)) : WriteFile(*path, "a", ""));
+    const auto is_same = [&path = *path](const std::string& other) {
+      std::error_code missing;
+      return std::filesystem::equivalent(path, other, missing);
+    };
+    if (std::ranges::any_of(earlier, is_same)) {
+      return absl::InvalidArgumentError("--json, --csv and --html each need a file of their own");
+    }
+    earlier.push_back(*path);
   }
   return status;
 }
@@ -104,7 +115,6 @@ absl::Status Run(Client& client, const Settings& settings, Results& results) {
     return point.requests() != 0 && point.error_count() == 0 && !point.fell_behind() &&
            point.latency.Percentile(99) <= *results.max_p99_micros;
   });
-  results.search_interrupted = interrupted;
   return absl::OkStatus();
 }
 
@@ -147,6 +157,7 @@ int Main(int argc, char** argv) {
   StopOnSignals();
   results.address = settings->client.address;
   status = Run(**client, *settings, results);
+  results.interrupted = interrupted;
   results.failure = status.ok() ? Judge(*settings, results) : status.ToString();
   Print(SummaryText(results));
   status = WriteReports(*settings, &results);

@@ -8,6 +8,8 @@
 
 namespace qmm::loadgen {
 
+inline constexpr char kInterruptedText[] = "The run was interrupted before its end";
+
 std::string TimeText(double micros);
 // A dash if there are no times.
 std::string PercentileText(const Histogram& times, double percent);

@@ -33,6 +33,7 @@ Json Figures(const Point& point) {
           {"errors", point.error_count()},
           {"cancelled", point.cancelled},
           {"churns", point.churns},
+          {"misplaced", point.misplaced},
           {"unsent", point.unsent},
           {"rate_held", point.rate_warning.empty()},
           {"latency_us", Times(point.latency)},
@@ -81,6 +82,10 @@ std::string CsvLine(const Point& point, bool names) {
       cells.push_back(names ? figure.key() + "_" + part.key() : part.value().dump());
     }
   }
+  const auto code_and_count = [](std::string* out, const auto& entry) {
+    absl::StrAppend(out, absl::StatusCodeToString(entry.first), ":", entry.second.count);
+  };
+  cells.push_back(names ? "errors_by_code" : absl::StrJoin(point.errors, " ", code_and_count));
   return absl::StrJoin(cells, ",") + "\n";
 }
 
@@ -95,6 +100,7 @@ std::string JsonReport(const Results& results) {
                  {"device", results.server.device}}},
                {"passed", results.failure.empty()},
                {"failure", results.failure},
+               {"interrupted", results.interrupted},
                {"points", Json::array()}};
   for (const Point& point : results.points) json["points"].push_back(Details(results, point));
   if (results.max_p99_micros) {

@@ -143,13 +143,16 @@ std::string Plots(const Results& results) {
       .title = "Percentile",
       .label = [](double x) { return absl::StrCat("p", 100 - std::pow(10, 2 - x)); },
       .ticks = {0, 1, 2, 3, 4}};
+  Axis batch_size = NumberAxis("Calls in the batch, at most");
+  if (std::ranges::all_of(points, [](const Point* point) { return point->max_batch() <= 4; })) {
+    batch_size.ticks = {0, 1, 2, 3, 4};  // and not fractions of a call
+  }
   const Plot plots[] = {
       LatencyAgainstThroughput(results, points),
       {"Latency distribution", TimeAxis("Latency"), NumberAxis("% of requests"),
        CurveOfEach(points, Density)},
       {"Latency by percentile", nines, TimeAxis("Latency"), CurveOfEach(points, Tail)},
-      {"Batch sizes", NumberAxis("Calls in the batch, at most"), NumberAxis("% of calls"),
-       CurveOfEach(points, BatchSizes)},
+      {"Batch sizes", batch_size, NumberAxis("% of calls"), CurveOfEach(points, BatchSizes)},
       {"Throughput over time", NumberAxis("Seconds"), NumberAxis("Requests a second"),
        CurveOfEach(points, OverTime(&Moment::throughput))},
       {"p99 over time", NumberAxis("Seconds"), TimeAxis("Latency"),
@@ -218,6 +221,7 @@ std::string HtmlReport(const Results& results) {
     absl::StrAppend(&html, R"(<p class="bad">)", EscapeHtml(text), "</p>\n");
   };
   if (!results.failure.empty()) alert(results.failure);
+  if (results.interrupted) alert(kInterruptedText);
   if (results.max_p99_micros) absl::StrAppend(&html, "<p><b>", SearchText(results), "</b></p>\n");
   if (results.points.empty()) return html + "</html>\n";
 

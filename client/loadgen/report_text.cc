@@ -65,6 +65,15 @@ std::vector<std::string> Remarks(const Point& point) {
   if (!point.rate_warning.empty()) remarks.push_back("warning: " + point.rate_warning);
   if (point.requests() == 0)
     remarks.emplace_back("warning: no request succeeded after the warm-up");
+  if (point.misplaced != 0) {
+    remarks.push_back(absl::StrCat("warning: ", point.misplaced,
+                                   " answers came in messages, for want of shared memory; see the "
+                                   "server's --max_region_bytes"));
+  }
+  if (point.unsampled) {
+    remarks.emplace_back(
+        "warning: with --verify_budget=0, nothing checks device memory or a chain's later calls");
+  }
   const auto add = [&](const std::string& kind, const Failures& failures) {
     remarks.push_back(absl::StrCat(failures.count, " ", kind,
                                    ", the first: ", Printable(failures.first_message)));
@@ -78,7 +87,7 @@ std::string SearchText(const Results& results) {
   const std::string limit = TimeText(*results.max_p99_micros);
   if (!results.best_rate) return absl::StrCat("No rate that was tried keeps p99 within ", limit);
   return absl::StrCat("The highest rate with p99 within ", limit, " is ",
-                      results.search_interrupted ? "at least " : "", NumberText(*results.best_rate),
+                      results.interrupted ? "at least " : "", NumberText(*results.best_rate),
                       " requests/s");
 }
 
@@ -93,7 +102,8 @@ std::string IntroductionText(const Results& results) {
 }
 
 std::string PointText(const Results& results, const Point& point) {
-  std::string text = absl::StrFormat("\n%s for %.1f s\n", LoadText(point.load), point.seconds);
+  std::string text =
+      absl::StrFormat("\n%s, measured over %.1f s\n", LoadText(point.load), point.seconds);
   const auto line = [&](const char* label, const std::string& value) {
     absl::StrAppendFormat(&text, "  %-11s %s\n", label, value);
   };
@@ -143,6 +153,7 @@ std::string SummaryText(const Results& results) {
     }
     text += '\n';
   }
+  if (results.interrupted) absl::StrAppend(&text, "\n", kInterruptedText, "\n");
   if (results.max_p99_micros) absl::StrAppend(&text, "\n", SearchText(results), "\n");
   return text;
 }

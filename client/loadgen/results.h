@@ -68,6 +68,8 @@ struct Point {
   int64_t verified = 0;
   int64_t cancelled = 0;  // on purpose
   int64_t churns = 0;
+  int64_t misplaced = 0;   // answers that were due in a region and came in a message
+  bool unsampled = false;  // whether some kind of answer had no chance of a check
 };
 
 struct Results {
@@ -78,7 +80,7 @@ struct Results {
   std::vector<Point> points;
   std::optional<double> max_p99_micros;  // of a search
   std::optional<double> best_rate;       // that it found
-  bool search_interrupted = false;
+  bool interrupted = false;
   std::string failure;  // why the exit status is not zero
 };
 

@@ -331,11 +331,6 @@ absl::StatusOr<Settings> SettingsFromFlags() {
        read.Each("tolerate", GetFlag(FLAGS_tolerate), ParseCode, "a gRPC status code's name")) {
     settings.tolerated.insert(code);
   }
-  const List reports = {settings.json_path, settings.csv_path, settings.html_path};
-  for (const std::string& path : reports) {
-    read.Require(path.empty() || std::ranges::count(reports, path) == 1,
-                 "--json, --csv and --html each need a file of their own");
-  }
   const int progress = read.One("progress", GetFlag(FLAGS_progress), OneOf({"off", "on", "auto"}),
                                 "on, off or auto");
   settings.progress = progress == 1 || (progress == 2 && isatty(STDERR_FILENO));

@@ -1,6 +1,7 @@
 // One call of a request, and its answer.
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -21,6 +22,12 @@ struct Step {
 };
 
 struct Answer {
+  bool IsAllIn(Placement placement) const {
+    if (products.empty()) return quantized.codes.placement() == placement;
+    return std::ranges::all_of(
+        products, [&](const Tensor& product) { return product.values.placement() == placement; });
+  }
+
   std::vector<Tensor> products;
   QuantizedTensor quantized;
   CallStats stats;

@@ -160,6 +160,7 @@ absl::Status Workload::AddOperation(Operation operation, int64_t rows, int64_t c
                                     const Route& route) {
   absl::StrAppend(&operation.name, " ", Text(route.name));
   operation.transport = route.transport;
+  operation.placement = route.placement;
   for (const Step& step : operation.steps) {
     for (const ResidentWeights& weights : step.weights) {
       operation.flops += 2.0 * rows * weights.content.shape[0] * weights.content.shape[1];

@@ -27,6 +27,7 @@ struct Operation {
   std::string name;
   double share;
   Transport transport;
+  Placement placement;
   std::vector<Step> steps;
   std::vector<Input> inputs;  // several, so that an answer given to the wrong call shows
   double flops = 0;

@@ -109,10 +109,27 @@ class LoadgenTest(unittest.TestCase):
                 self.assertGreater(report["points"][0]["wrong"], 0)
                 self.assertIn("WRONG", self.output)
 
+    def test_answers_that_nothing_checks_get_a_warning(self):
+        chain = ["--shape=", "--preset=smollm2-135m-decode", "--layers=1"]
+        with serve_mock() as server:
+            for flags, warned in [([], False), (["--transport=device"], True), (chain, True)]:
+                self.load(server, "--verify_budget=0", *flags)
+                self.assertEqual("nothing checks" in self.output, warned, flags)
+
+    def test_answers_that_do_not_fit_in_shared_memory_get_a_warning(self):
+        with serve("--max_region_bytes=2MiB") as server:
+            for shape, fits in [("4x256x16", True), ("64x32768x16", False)]:
+                [point] = self.load(server, "--transport=shm", f"--shape={shape}")["points"]
+                self.assertEqual(point["misplaced"], 0 if fits else point["calls"])
+                self.assertEqual("--max_region_bytes" in self.output, not fits)
+
     def test_errors_are_counted_by_code_and_fail_the_run(self):
         with serve("--max_reply_bytes=1KiB") as server:
-            [point] = self.load(server, "--shape=30x24x80", status=1)["points"]
+            table = self.folder / "report.csv"
+            [point] = self.load(server, "--shape=30x24x80", f"--csv={table}", status=1)["points"]
             self.assertEqual(point["errors_by_code"], {"RESOURCE_EXHAUSTED": point["errors"]})
+            [row] = csv.DictReader(table.read_text().splitlines())
+            self.assertEqual(row["errors_by_code"], f"RESOURCE_EXHAUSTED:{point['errors']}")
             mix = ["--shape=30x24x80,1x2x80", "--rate=200", "--tolerate=Resource_Exhausted"]
             [point] = self.load(server, *mix, "--duration=1s")["points"]
             self.assertGreater(point["errors"], 0)
@@ -141,6 +158,7 @@ class LoadgenTest(unittest.TestCase):
             flags = ["--max_p99=1us", "--rate=800", "--arrival=poisson", "--duration=50ms"]
             report = self.load(server, *flags, status=1)
         self.assertIsNone(report["search"]["rate"])
+        self.assertFalse(report["interrupted"])
         self.assertEqual([point["rate"] for point in report["points"][:3]], [800, 400, 200])
 
     def test_a_search_reports_the_highest_rate_that_held(self):
@@ -158,7 +176,11 @@ class LoadgenTest(unittest.TestCase):
             # Each rate this low sends one call, so the first rate has held by the second call.
             self.await_metric(server, "qmm_batch_rows_count", lambda batches: batches > 2)
             process.send_signal(signal.SIGINT)
-            rate = self.finish(process)["search"]["rate"]
+            report = self.finish(process)
+        rate = report["search"]["rate"]
+        self.assertTrue(report["interrupted"])
+        for text in (self.output, page.read_text()):
+            self.assertIn("was interrupted", text)
         self.assertIn(f"is at least {rate:g} requests/s", self.output)
         self.assertIn(f"requests/s, {rate:g}/s offered", page.read_text())
 
@@ -263,8 +285,10 @@ class LoadgenTest(unittest.TestCase):
                 self.assertIn(flags.split("=")[0], self.output)
             self.load(server, f"--html={self.folder}/missing/report.html", status=2)
             self.assertIn("cannot write", self.output)
-            self.load(server, f"--csv={self.report}", status=2)
-            self.assertIn("a file of their own", self.output)
+            (self.folder / "link").symlink_to(self.report)
+            for same in (self.report, f"{self.folder}/./{self.report.name}", self.folder / "link"):
+                self.load(server, f"--csv={same}", status=2)
+                self.assertIn("a file of their own", self.output)
 
     def test_flags_take_each_of_abseils_forms(self):
         flags = self.folder / "flags"

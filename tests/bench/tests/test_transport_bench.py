@@ -16,6 +16,17 @@ WORKING = {
 }
 
 
+def bench(*flags):
+    command = [sys.executable, SCRIPT, *flags]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300)
+
+
+def test_rows_that_match_nothing_are_named():
+    done = bench("--rows=zzz")
+    assert done.returncode == 1
+    assert "--rows=zzz" in done.stderr
+
+
 @pytest.mark.parametrize("program", ["qmm-server", "qmm-loadgen", "qmm-echo"])
 @pytest.mark.parametrize(
     ("fault", "ending"), [("kill -9 $$", "was killed by signal 9"), ("exit 3", "exited with 3")]
@@ -24,7 +35,6 @@ def test_a_program_that_ends_without_a_word_is_named(tmp_path, program, fault, e
     for name, body in {**WORKING, program: fault}.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
-    command = [sys.executable, SCRIPT, f"--programs={tmp_path}", "--rows=1 client"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    done = bench(f"--programs={tmp_path}", "--rows=1 client")
     assert done.returncode == 1
     assert f"failed   {program} {ending}" in done.stdout

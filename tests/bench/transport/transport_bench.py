@@ -137,7 +137,10 @@ class Bench:
             *self.shared_flags,
             *self.args.loadgen_flag,
         )
-        return Reading.parse(report["points"][0])
+        [point] = report["points"]
+        if point.get("misplaced"):
+            raise RowError(" | ".join(point["remarks"]))
+        return Reading.parse(point)
 
     def echo(self, request: int, reply: int, callers: int, streamed: bool, polled: bool) -> Reading:
         command = [
@@ -260,8 +263,10 @@ def main() -> int:
             print(f"{case:36}{figures:36}  {result['verdict']:8} {result['note']}", flush=True)
             if args.json:
                 args.json.write_text(json.dumps(results, indent=1) + "\n")
+    if not results:
+        sys.exit(f"--rows={args.rows}: no row that this back end can run contains this text")
     unacceptable = {"failed", "missed"} if args.strict else {"failed"}
-    return int(not results or any(result["verdict"] in unacceptable for result in results))
+    return int(any(result["verdict"] in unacceptable for result in results))
 
 
 if __name__ == "__main__":
