@@ -64,10 +64,15 @@ void ThreadPool::ParallelFor(int64_t count, Body body) {
   Loop loop = {count, body};
   if (count <= 1 || workers_.empty()) return loop.Run(0);
 
-  const std::lock_guard lock(turn_);
+  std::unique_lock turn(turn_, std::defer_lock);
+  while (!turn.try_lock()) {
+    body(loop.next++, 0);
+    if (loop.next == count) return;
+  }
+  const int64_t left = count - loop.next;
   loop_ = &loop;
   ++loops_started_;
-  started_.Wake(count - 1);
+  started_.Wake(left - 1);
   loop.Run(0);
   // A worker counts itself before it looks, so it is either waited for or finds the loop closed.
   loop_ = nullptr;

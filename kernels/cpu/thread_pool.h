@@ -24,8 +24,9 @@ class ThreadPool {
   int threads() const { return static_cast<int>(workers_.size()) + 1; }
 
   // Calls `body`, which must not throw, once for each index below `count`, and allocates nothing.
-  // Thread-safe: loops take turns. It never waits for a worker that has not yet started on the
-  // loop, so a busy machine slows it to the caller's own pace and no further.
+  // Thread-safe: while another loop has the workers, the caller starts alone. It never waits for a
+  // worker that has not yet started on the loop, so neither a long loop nor a busy machine slows it
+  // past the caller's own pace.
   void ParallelFor(int64_t count, Body body);
 
  private:

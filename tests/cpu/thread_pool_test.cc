@@ -60,7 +60,30 @@ TEST(ThreadPool, IdleWorkersSleepAndWakeAgain) {
   }
 }
 
-TEST(ThreadPool, CallersTakeTurns) {
+TEST(ThreadPool, ALoopStartsAloneBesideAnotherAndThenGetsTheWorkers) {
+  ThreadPool pool(2);
+  std::latch held(2);
+  std::latch release(1);
+  std::jthread first([&] {
+    pool.ParallelFor(2, [&](int64_t /*index*/, int /*thread*/) {
+      held.count_down();
+      release.wait();
+    });
+  });
+  held.wait();
+  std::vector<int> visits(7);
+  pool.ParallelFor(7, [&](int64_t index, int thread) { visits[index] += 1 + thread; });
+  EXPECT_EQ(visits, std::vector(7, 1));
+
+  std::latch both(2);
+  pool.ParallelFor(3, [&](int64_t index, int /*thread*/) {
+    if (index > 0) return both.arrive_and_wait();
+    release.count_down();
+    first.join();
+  });
+}
+
+TEST(ThreadPool, CallersShareIt) {
   constexpr int kCallers = 4;
   constexpr int kLoops = 300;
   ThreadPool pool(3);
