@@ -28,6 +28,12 @@ absl::Status WarmUp(Stream& stream, const ResidentWeights& weights) {
 absl::Status Engine::Start(Scheduler::Options options, bool with_regions) {
   QMM_RETURN_IF_ERROR(Prefixed("allocating staging memory: ", staging.Acquire(1).status()));
   policy = options.policy;
+  options.on_fault = [this, report = std::move(options.on_fault)](const absl::Status& cause) {
+    if (faulted_.exchange(true)) return;
+    if (report) report(cause);
+    scheduler->Fail(cause);
+    if (region_scheduler) region_scheduler->Fail(cause);
+  };
   if (with_regions) {
     // Two, so that a huge region does not hold up all others.
     const BatchPolicy apart = {.max_queued_jobs = policy.max_queued_jobs, .streams = 2};

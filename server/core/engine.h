@@ -1,6 +1,7 @@
 // Everything that calls share, from the back end up.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 
@@ -34,8 +35,10 @@ struct Engine {
         uploads(limits.upload_bytes),
         weights(limits.resident_bytes),
         regions(backend, limits.region_bytes) {}
+  ~Engine() { Stop(); }  // both schedulers, before either is gone
 
   // Creates the schedulers, once every stream has run the kernels that the resident weights need.
+  // A fault in either fails both, and is reported once.
   absl::Status Start(Scheduler::Options options, bool with_regions = false);
   // As Scheduler's, for each that there is.
   void Stop();
@@ -53,6 +56,9 @@ struct Engine {
   // Opens regions on streams of its own, since a decode step may be waiting for one while prefills
   // take all the others. Null without regions.
   std::unique_ptr<Scheduler> region_scheduler;
+
+ private:
+  std::atomic<bool> faulted_ = false;
 };
 
 }  // namespace qmm::server

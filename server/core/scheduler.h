@@ -40,6 +40,9 @@ class Scheduler {
   // Fails waiting and later jobs, and waits for the running ones. For one thread to call.
   void Stop();
 
+  // Fails running, waiting and later jobs, for a device that has failed.
+  void Fail(const absl::Status& cause);
+
   // Whether a job is worth staging and submitting now.
   absl::Status Admit(const Job& job);
   // The job will be finished, perhaps before this returns.
@@ -68,7 +71,6 @@ class Scheduler {
   // Releases the lock, and makes sure that some worker will look at the queue if `needed`.
   void UnlockAndWake(std::unique_lock<std::mutex>& lock, bool needed);
   BatchQueue::Room room() const;
-  void Fail(const absl::Status& cause);
 
   const Options options_;
   std::vector<Worker> workers_;

@@ -115,6 +115,24 @@ TEST(CopyCrew, CoversEveryByteOnce) {
   });
 }
 
+class FaultTest : public EngineTest, public testing::WithParamInterface<bool> {};
+
+TEST_P(FaultTest, InEitherSchedulerFailsBoth) {
+  int faults = 0;
+  ASSERT_OK(
+      engine_.Start({.on_fault = [&](const absl::Status&) { ++faults; }}, /*with_regions=*/true));
+  (GetParam() ? engine_.region_scheduler : engine_.scheduler)->Fail(absl::DataLossError("lost"));
+  EXPECT_EQ(faults, 1);
+  for (Scheduler* scheduler : {engine_.scheduler.get(), engine_.region_scheduler.get()}) {
+    const auto job = std::make_shared<TestJob>();
+    job->work = [](Stream&) { return absl::OkStatus(); };
+    scheduler->Submit(job);
+    EXPECT_TRUE(absl::IsUnavailable(job->status()));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(OnRegions, FaultTest, testing::Bool());
+
 TEST_F(EngineTest, TheWatchdogFailsRunningWaitingAndLaterJobs) {
   int faults = 0;
   ASSERT_OK(engine_.Start({.watchdog = 1h, .on_fault = [&](const absl::Status&) { ++faults; }}));
