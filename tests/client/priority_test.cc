@@ -1,16 +1,13 @@
 // A decode step is answered while prefills hold up all that they can.
-#include <unistd.h>
-
-#include <filesystem>
 #include <future>
 #include <vector>
 
+#include "tests/client/gate.h"
 #include "tests/client/testing.h"
 
 namespace qmm::test {
 namespace {
 
-constexpr float kHold = 1001;  // the back end then waits for the gate
 constexpr int kCols = 1024;
 
 class HeldPrefillTest : public testing::Test {
@@ -18,9 +15,8 @@ class HeldPrefillTest : public testing::Test {
   void SetUp() override { ASSERT_OK(client_->PutWeights(FilledWeights("w", 1, kCols, 1))); }
 
   void TearDown() override {
-    std::filesystem::rename(gate_ + ".held", gate_);
+    gate_.Open();
     for (auto& prefill : prefills_) EXPECT_OK(prefill.get());
-    std::filesystem::remove(gate_);
   }
 
   void StartPrefills(int count, Transport transport) {
@@ -28,7 +24,7 @@ class HeldPrefillTest : public testing::Test {
       prefills_.push_back(StartProduct(*client_, Product(Filled({128, kCols}, kHold), "w"),
                                        {.priority = Priority::kLow, .transport = transport}));
     }
-    ASSERT_TRUE(Eventually([&] { return std::filesystem::exists(gate_ + ".held"); }));
+    ASSERT_TRUE(gate_.IsReached());
   }
 
   absl::StatusOr<TensorResult> Decode(int64_t rows) {
@@ -36,10 +32,9 @@ class HeldPrefillTest : public testing::Test {
                                {.priority = Priority::kHigh});
   }
 
-  const std::string gate_ = testing::TempDir() + "qmm-gate-" + std::to_string(getpid());
+  const Gate gate_;
   const std::unique_ptr<ServerProcess> server_ =
-      StartServer({"--backend=injected", "--plugin_arg=injected.gate=" + gate_, "--streams=2",
-                   "--max_stream_calls=2"});
+      gate_.StartServer({"--streams=2", "--max_stream_calls=2"});
   const std::unique_ptr<Client> client_ =
       Connect({.address = server_->address(), .connections = 1});
   std::vector<std::future<absl::StatusOr<TensorResult>>> prefills_;

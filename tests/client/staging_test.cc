@@ -1,18 +1,12 @@
 // What can happen while an upload is under way.
-#include <unistd.h>
-
-#include <filesystem>
-#include <fstream>
 #include <future>
 #include <vector>
 
+#include "tests/client/gate.h"
 #include "tests/client/testing.h"
 
 namespace qmm::test {
 namespace {
-
-constexpr float kHold = 1001;        // the back end then waits for the gate
-constexpr int64_t kHoldRows = 1001;  // likewise, while it packs such weights
 
 // An upload to two replicas, which the first has staged and the second is yet to.
 class HalfStagedUploadTest : public testing::Test {
@@ -20,13 +14,12 @@ class HalfStagedUploadTest : public testing::Test {
   void SetUp() override {
     ASSERT_OK(second_client_->PutWeights(FilledWeights("other", 4, 16, 1)));
     held_ = StartProduct(*second_client_, Product(Filled({256, 16}, kHold), "other"));
-    ASSERT_TRUE(Eventually([&] { return std::filesystem::exists(gate_ + ".held"); }));
+    ASSERT_TRUE(gate_.IsReached());
   }
 
   void TearDown() override {
-    OpenGate();
+    gate_.Open();
     EXPECT_OK(held_.get());
-    std::filesystem::remove(gate_);
   }
 
   void StartUpload(bool replace, const CallOptions& options = {}) {
@@ -38,19 +31,13 @@ class HalfStagedUploadTest : public testing::Test {
     ASSERT_TRUE(Eventually([&] { return second_->Metric("qmm_queue_depth") == 1; }));
   }
 
-  void OpenGate() {
-    std::error_code already_open;
-    std::filesystem::rename(gate_ + ".held", gate_, already_open);
-  }
-
   static absl::StatusOr<float> Sum(Client& client) {
     return UniformValue(client.ScaledGemm(Product(Filled({1, 16}, 1), "w")));
   }
 
-  const std::string gate_ = testing::TempDir() + "qmm-gate-" + std::to_string(getpid());
+  const Gate gate_;
   std::unique_ptr<ServerProcess> first_ = StartServer({});
-  const std::unique_ptr<ServerProcess> second_ =
-      StartServer({"--backend=injected", "--plugin_arg=injected.gate=" + gate_});
+  const std::unique_ptr<ServerProcess> second_ = gate_.StartServer();
   const std::unique_ptr<Client> first_client_ = Connect({.address = first_->address()});
   const std::unique_ptr<Client> second_client_ = Connect({.address = second_->address()});
   std::vector<std::string> missed_;
@@ -67,7 +54,7 @@ TEST_F(HalfStagedUploadTest, ReplacesNothingUntilAllHaveStagedIt) {
   ASSERT_OK(first_client_->PutWeights(FilledWeights("w", 4, 16, 1)));
   StartUpload(/*replace=*/true);
   EXPECT_EQ(Sum(*first_client_).value_or(0), 16);
-  OpenGate();
+  gate_.Open();
   ASSERT_OK(upload_.get());
   EXPECT_EQ(Sum(*Connect({.address = first_->address()})).value_or(0), 32);
   EXPECT_EQ(Sum(*second_client_).value_or(0), 32);
@@ -78,7 +65,7 @@ TEST_F(HalfStagedUploadTest, SucceedsWithoutAReplicaThatDiesBeforeTheCommit) {
   StartUpload(/*replace=*/true);
   const std::string dead = first_->address();
   first_.reset();
-  OpenGate();
+  gate_.Open();
   ASSERT_OK(upload_.get());
   EXPECT_EQ(Sum(*client_).value_or(0), 32);
   ASSERT_OK(client_->DeleteWeights("w"));
@@ -96,7 +83,7 @@ TEST_F(HalfStagedUploadTest, MakesAnotherClientsUploadWaitItsTurn) {
     return rival->PutWeights(request).status();
   });
   EXPECT_TRUE(Eventually([&] { return first_->Metric(R"(qmm_shed_total{reason="name"})") > 0; }));
-  OpenGate();
+  gate_.Open();
   EXPECT_OK(upload_.get());
   EXPECT_OK(later.get());
   EXPECT_EQ(Sum(*first_client_).value_or(0), 48);
@@ -111,7 +98,7 @@ TEST_F(HalfStagedUploadTest, ShedsACallThatHasToRestoreTheName) {
   const absl::Status shed = Sum(*owner).status();
   EXPECT_TRUE(absl::IsResourceExhausted(shed)) << shed;
   EXPECT_EQ(first_->Metric(R"(qmm_shed_total{reason="name"})"), 3);
-  OpenGate();
+  gate_.Open();
   EXPECT_OK(upload_.get());
 }
 
@@ -121,7 +108,7 @@ TEST_F(HalfStagedUploadTest, KeepsNoOtherChangeWaitingPastItsDeadline) {
   EXPECT_TRUE(absl::IsDeadlineExceeded(client_->DeleteWeights("w", brief)));
   EXPECT_TRUE(
       absl::IsDeadlineExceeded(client_->PutWeights(FilledWeights("w", 4, 16, 3), brief).status()));
-  OpenGate();
+  gate_.Open();
   EXPECT_OK(upload_.get());
 }
 
@@ -130,7 +117,7 @@ TEST_F(HalfStagedUploadTest, ChangesNothingIfItsTimeRunsOut) {
   const auto upload =
       client_->PutWeights(FilledWeights("w", 4, 16, 2), {.timeout = absl::Seconds(1)});
   EXPECT_TRUE(absl::IsDeadlineExceeded(upload.status()));
-  OpenGate();
+  gate_.Open();
   EXPECT_TRUE(Eventually([&] { return second_->Metric("qmm_upload_bytes") == 0; }));
   EXPECT_TRUE(Eventually([&] { return first_->Metric("qmm_upload_bytes") == 0; }));
   EXPECT_EQ(Sum(*Connect({.address = first_->address()})).value_or(0), 16);
@@ -138,25 +125,22 @@ TEST_F(HalfStagedUploadTest, ChangesNothingIfItsTimeRunsOut) {
 }
 
 TEST(RestoreTest, DoesNotUndoAnUploadThatOvertakesIt) {
-  const std::string gate = testing::TempDir() + "qmm-restore-gate-" + std::to_string(getpid());
-  const auto server =
-      StartServer({"--backend=injected", "--plugin_arg=injected.gate=" + gate, "--streams=3"});
+  const Gate gate;
+  const auto server = gate.StartServer({"--streams=3"});
   const auto owner = Connect({.address = server->address()});
   const auto rival = Connect({.address = server->address(), .restore_weights = false});
-  std::ofstream(gate).close();
+  gate.Open();
   ASSERT_OK(owner->PutWeights(FilledWeights("w", 4, 16, 1)));
   ASSERT_OK(owner->PutWeights(FilledWeights("w", kHoldRows, 16, 2)));
   ASSERT_OK(rival->PutWeights(FilledWeights("w", 4, 16, 1)));  // as if that had never arrived
-  std::filesystem::remove(gate);
-  std::filesystem::remove(gate + ".held");
+  gate.Close();
 
   auto restoring = StartProduct(*owner, Product(Filled({1, 16}, 1), "w"));
-  ASSERT_TRUE(Eventually([&] { return std::filesystem::exists(gate + ".held"); }));
+  ASSERT_TRUE(gate.IsReached());
   EXPECT_OK(rival->PutWeights(FilledWeights("w", 4, 16, 3)));
-  std::filesystem::rename(gate + ".held", gate);
+  gate.Open();
   EXPECT_TRUE(absl::IsFailedPrecondition(restoring.get().status()));
   EXPECT_EQ(UniformValue(rival->ScaledGemm(Product(Filled({1, 16}, 1), "w"))).value_or(0), 48);
-  std::filesystem::remove(gate);
 }
 
 TEST(MissedReplicaTest, TheCallbackMayUseTheClient) {
@@ -179,21 +163,19 @@ TEST(MissedReplicaTest, TheCallbackMayUseTheClient) {
 }
 
 TEST(ReplacementTest, CallsThatRacedWithItAreSentAgainWithoutAskingTheServer) {
-  const std::string gate = testing::TempDir() + "qmm-race-gate-" + std::to_string(getpid());
-  const auto server = StartServer(
-      {"--backend=injected", "--plugin_arg=injected.gate=" + gate, "--max_stream_calls=1"});
+  const Gate gate;
+  const auto server = gate.StartServer({"--max_stream_calls=1"});
   const auto client =
       Connect({.address = server->address(), .transport = Transport::kStream, .connections = 1});
   ASSERT_OK(client->PutWeights(FilledWeights("w", 4, 16, 1)));
   auto held = StartProduct(*client, Product(Filled({1, 16}, kHold), "w"));
-  ASSERT_TRUE(Eventually([&] { return std::filesystem::exists(gate + ".held"); }));
+  ASSERT_TRUE(gate.IsReached());
   std::vector<std::future<absl::StatusOr<TensorResult>>> unread(20);
   for (auto& call : unread) call = StartProduct(*client, Product(Filled({1, 16}, 1), "w"));
   ASSERT_OK(client->PutWeights(FilledWeights("w", 4, 16, 2)));
-  std::filesystem::rename(gate + ".held", gate);
+  gate.Open();
   EXPECT_OK(held.get());
   for (auto& call : unread) EXPECT_EQ(UniformValue(call.get()).value_or(0), 32);
-  std::filesystem::remove(gate);
   EXPECT_EQ(server->Metric(R"(qmm_requests_total{code="FAILED_PRECONDITION",rpc="ScaledGemm"})"),
             20);
   EXPECT_EQ(server->Metric(R"(qmm_requests_total{code="OK",rpc="ListWeights"})"),
