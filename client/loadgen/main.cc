@@ -1,5 +1,4 @@
 // qmm-loadgen: puts verified load on a server and reports what callers would see.
-#include <algorithm>
 #include <cerrno>
 #include <csignal>
 #include <cstdio>
@@ -44,23 +43,29 @@ absl::Status WriteFile(const std::string& path, const char* mode, const std::str
       absl::StrCat("cannot write ", path, ": ", std::strerror(errno)));
 }
 
-// Given no results, checks that the reports can be written, and not over one another.
-absl::Status WriteReports(const Settings& settings, const Results* results) {
-  absl::Status status;
+// That the reports can be written, and not over one another.
+absl::Status CheckReportPaths(const Settings& settings) {
   std::vector<std::string> earlier;
+  for (const std::string& path : {settings.json_path, settings.csv_path, settings.html_path}) {
+    if (path.empty()) continue;
+    QMM_RETURN_IF_ERROR(WriteFile(path, "a", ""));
+    for (const std::string& other : earlier) {
+      std::error_code not_comparable;  // as two pipes or devices are
+      if (path == other || std::filesystem::equivalent(path, other, not_comparable)) {
+        return absl::InvalidArgumentError("--json, --csv and --html each need a file of their own");
+      }
+    }
+    earlier.push_back(path);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status WriteReports(const Settings& settings, const Results& results) {
+  absl::Status status;
   for (const auto& [path, report] :
        {std::pair(&settings.json_path, &JsonReport), std::pair(&settings.csv_path, &CsvReport),
         std::pair(&settings.html_path, &HtmlReport)}) {
-    if (path->empty()) continue;
-    status.Update(results ? WriteFile(*path, "w", report(*results)) : WriteFile(*path, "a", ""));
-    const auto is_same = [&path = *path](const std::string& other) {
-      std::error_code missing;
-      return std::filesystem::equivalent(path, other, missing);
-    };
-    if (std::ranges::any_of(earlier, is_same)) {
-      return absl::InvalidArgumentError("--json, --csv and --html each need a file of their own");
-    }
-    earlier.push_back(*path);
+    if (!path->empty()) status.Update(WriteFile(*path, "w", report(results)));
   }
   return status;
 }
@@ -151,7 +156,7 @@ int Main(int argc, char** argv) {
 
   const absl::StatusOr<Settings> settings = SettingsFromFlags();
   const auto client = settings.ok() ? Client::Connect(settings->client) : settings.status();
-  absl::Status status = client.ok() ? WriteReports(*settings, nullptr) : client.status();
+  absl::Status status = client.ok() ? CheckReportPaths(*settings) : client.status();
   if (!status.ok()) return Complain(std::string(status.message()), kBadUsage);
 
   StopOnSignals();
@@ -160,7 +165,7 @@ int Main(int argc, char** argv) {
   results.interrupted = interrupted;
   results.failure = status.ok() ? Judge(*settings, results) : status.ToString();
   Print(SummaryText(results));
-  status = WriteReports(*settings, &results);
+  status = WriteReports(*settings, results);
   int exit_status = status.ok() ? 0 : Complain(std::string(status.message()), kFailed);
   if (!results.failure.empty()) exit_status = Complain(results.failure, kFailed);
   return exit_status;

@@ -289,6 +289,8 @@ class LoadgenTest(unittest.TestCase):
             for same in (self.report, f"{self.folder}/./{self.report.name}", self.folder / "link"):
                 self.load(server, f"--csv={same}", status=2)
                 self.assertIn("a file of their own", self.output)
+            self.load(server, "--csv=/dev/stdout", "--html=/dev/stdout", status=2)
+            self.assertIn("a file of their own", self.output)
 
     def test_flags_take_each_of_abseils_forms(self):
         flags = self.folder / "flags"
