@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 SCRIPT = Path(__file__).resolve().parents[1] / "transport/transport_bench.py"
-POINT = json.dumps({"points": [{"throughput": 1, "latency_us": {"p50": 1}}]})
+POINT = json.dumps({"points": [{"throughput": 1, "misplaced": 0, "latency_us": {"p50": 1}}]})
 # Stand-ins that get a row as far as the next program.
 WORKING = {
     "qmm-server": """echo grpc=127.0.0.1:1 >"$0.tmp"; mv "$0.tmp" "${3#*=}"; exec sleep 300""",

@@ -138,7 +138,7 @@ class Bench:
             *self.args.loadgen_flag,
         )
         [point] = report["points"]
-        if point.get("misplaced"):
+        if point["misplaced"]:
             raise RowError(" | ".join(point["remarks"]))
         return Reading.parse(point)
 
