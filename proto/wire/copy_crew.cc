@@ -32,16 +32,20 @@ void CopyPastCache(char* to, const char* from, size_t bytes) {
 struct CopyCrew::Task {
   Task(int64_t bytes, const CopyPiece& copy) : bytes(bytes), copy(copy) {}
 
-  void TakePieces() {
-    for (int64_t offset = 0; (offset = taken.fetch_add(kPieceBytes)) < bytes;) {
-      const int64_t size = std::min(kPieceBytes, bytes - offset);
-      copy(offset, size);
-      done += size;
+  // The caller starts at the back: it has just read that from a socket, so its cache holds it.
+  void TakePieces(bool helping) {
+    while (taken++ < pieces) {
+      const int64_t offset = kPieceBytes * (helping ? front++ : --back);
+      copy(offset, std::min(kPieceBytes, bytes - offset));
+      ++done;
     }
   }
 
   const int64_t bytes;
+  const int64_t pieces = (bytes + kPieceBytes - 1) / kPieceBytes;
   const CopyPiece& copy;  // valid until all is done
+  int64_t back = pieces;
+  std::atomic<int64_t> front = 0;
   std::atomic<int64_t> taken = 0;
   std::atomic<int64_t> done = 0;
 };
@@ -64,8 +68,8 @@ void CopyCrew::Run(int64_t bytes, const CopyPiece& copy) {
     latest_ = task;
   }
   posted_.notify_all();
-  task->TakePieces();
-  while (task->done < bytes) std::this_thread::yield();
+  task->TakePieces(/*helping=*/false);
+  while (task->done < task->pieces) std::this_thread::yield();
 }
 
 void CopyCrew::Help() {
@@ -76,7 +80,7 @@ void CopyCrew::Help() {
     if (stopping_) return;
     task = latest_;
     lock.unlock();
-    task->TakePieces();
+    task->TakePieces(/*helping=*/true);
   }
 }
 
