@@ -2,8 +2,9 @@
 """Times qmm's round trip on each transport, beside a no-work echo of the same bytes.
 
 Runs the programs that lie beside it. The weights are FP8 6144x4096, with BF16 in and out. A row
-alternates between its floor and qmm for a few rounds, and reports each side's median round. The
-floor's echo runs on gRPC's own threads; "polled" is the same echo on qmm's event loop.
+alternates between its floor and qmm, and reports each side's median round. Rounds are many and
+short because each depends on the cores that its threads land on, however long it lasts. The floor's
+echo runs on gRPC's own threads; "polled" is the same echo on qmm's event loop.
 """
 
 import argparse
@@ -54,6 +55,23 @@ class Reading:
         return cls(*map(statistics.median, zip(*map(dataclasses.astuple, rounds), strict=True)))
 
 
+Side = Callable[[], Reading]
+
+
+@dataclasses.dataclass
+class Server:
+    process: subprocess.Popen[bytes]
+    log: Path
+    address: str = ""
+
+    def failure(self, how: str) -> RowError:
+        return RowError(f"qmm-server {how}: {self.log.read_text().strip()[-300:]}")
+
+    def check_running(self) -> None:
+        if (status := self.process.poll()) is not None:
+            raise self.failure(ending(status))
+
+
 @dataclasses.dataclass
 class Row:
     floor: float
@@ -81,8 +99,12 @@ class Bench:
         self.args = args
         self.stack = stack
         self.scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        self.servers: dict[bool, str] = {}
-        self.shared_flags = [f"--connections={args.connections}", f"--duration={args.seconds}s"]
+        self.servers: dict[bool, Server] = {}
+        self.shared_flags = [
+            f"--connections={args.connections}",
+            f"--duration={args.seconds}s",
+            "--warmup=200ms",
+        ]
 
     def run(self, program: str, *flags: str) -> str:
         command = [self.args.programs / program, *flags]
@@ -98,8 +120,8 @@ class Bench:
         output = self.run(program, *flags, f"--json={path}")
         return json.loads(path.read_text()), output
 
-    def server(self, batching: bool) -> str:
-        """Starts a server on first use, and returns its address."""
+    def server(self, batching: bool) -> Server:
+        """Starts one on first use."""
         if batching not in self.servers:
             address_file = self.scratch / f"address-{batching}"
             log = self.scratch / f"log-{batching}"
@@ -116,27 +138,25 @@ class Bench:
                 process = subprocess.Popen(command, stdout=output, stderr=output)
             self.stack.enter_context(process)
             self.stack.callback(process.kill)
+            server = Server(process, log)
             deadline = time.monotonic() + START_TIMEOUT
             while not address_file.exists():
-                status = process.poll()
-                if status is not None or time.monotonic() > deadline:
-                    how = "did not start" if status is None else ending(status)
-                    raise RowError(f"qmm-server {how}: {log.read_text().strip()[-300:]}")
+                server.check_running()
+                if time.monotonic() > deadline:
+                    raise server.failure("did not start")
                 time.sleep(0.02)
-            self.servers[batching] = address_file.read_text().split()[0].removeprefix("grpc=")
+            server.address = address_file.read_text().split()[0].removeprefix("grpc=")
+            self.servers[batching] = server
         return self.servers[batching]
 
     def qmm(self, shape: str, callers: int, transport: str, batching: bool = True) -> Reading:
-        report, _ = self.run_for_json(
-            "qmm-loadgen",
-            f"--server={self.server(batching)}",
-            f"--shape={shape}",
-            f"--concurrency={callers}",
-            f"--transport={transport}",
-            "--warmup=300ms",
-            *self.shared_flags,
-            *self.args.loadgen_flag,
-        )
+        server = self.server(batching)
+        flags = [f"--server={server.address}", f"--shape={shape}", f"--concurrency={callers}"]
+        flags += [f"--transport={transport}", *self.shared_flags, *self.args.loadgen_flag]
+        try:
+            report, _ = self.run_for_json("qmm-loadgen", *flags)
+        finally:
+            server.check_running()  # its end would be the cause of any failure of the client's
         [point] = report["points"]
         if point["misplaced"]:
             raise RowError(" | ".join(point["remarks"]))
@@ -157,20 +177,24 @@ class Bench:
             flags += [f"--streamed={streamed}".lower(), *self.shared_flags]
             return Reading.parse(json.loads(self.run("qmm-echo", *flags)))
 
-    def compare(self, *sides: Callable[[], Reading]) -> list[Reading]:
+    def alternate(self, *sides: Side) -> list[list[Reading]]:
+        """Each side's rounds."""
         rounds = [[side() for side in sides] for _ in range(self.args.rounds)]
-        return [Reading.median(list(side)) for side in zip(*rounds, strict=True)]
+        return [list(side) for side in zip(*rounds, strict=True)]
 
-    def beside_echo(self, m: int, callers: int, transport: str) -> list[Reading]:
+    def compare(self, *sides: Side) -> list[Reading]:
+        return [Reading.median(rounds) for rounds in self.alternate(*sides)]
+
+    def beside_echo(self, m: int, callers: int, transport: str) -> list[Side]:
         """qmm and both echoes. Shared and device memory stand beside small streamed ones."""
         inline = transport in ("unary", "stream")
         request, reply = (2 * m * K, 2 * m * N) if inline else (SMALL_MESSAGE, SMALL_MESSAGE)
         echo = functools.partial(self.echo, request, reply, callers, transport != "unary")
-        return self.compare(
+        return [
             lambda: self.qmm(f"{m}x{N}x{K}", callers, transport),
             lambda: echo(polled=False),
             lambda: echo(polled=True),
-        )
+        ]
 
     @functools.cached_property
     def kernel_micros(self) -> float:
@@ -183,14 +207,17 @@ class Bench:
         return float(sum(row["shapes"][0]["own"]["cost"] for row in report["rows"]))
 
     def latency(self, m: int, transport: str, allowance: float) -> Row:
-        ours, floor, polled = self.beside_echo(m, 1, transport)
+        rounds = self.alternate(*self.beside_echo(m, 1, transport))
+        ours, floor, polled = map(Reading.median, rounds)
         kernels = self.kernel_micros if transport == "device" else 0
-        note = f"polled {polled.p50 + kernels:.0f} us, execute {ours.execute:.0f} us"
+        gaps = [own.p50 - echo.p50 - kernels for own, echo, _ in zip(*rounds, strict=True)]
+        note = f"rounds at floor {min(gaps):+.0f} to {max(gaps):+.0f} us"
+        note += f", polled {polled.p50 + kernels:.0f} us, execute {ours.execute:.0f} us"
         note += f", kernels {kernels:.0f} us" if kernels else ""
         return Row(floor.p50 + kernels, floor.p50 + kernels + allowance, ours.p50, "us", note)
 
     def call_rate(self, transport: str) -> Row:
-        ours, floor, polled = self.beside_echo(1, 64, transport)
+        ours, floor, polled = self.compare(*self.beside_echo(1, 64, transport))
         note = f"{ours.throughput / floor.throughput:.2f}x, polled {polled.throughput:.0f} /s"
         note += f", mean batch {ours.batch:.1f}"
         return Row(floor.throughput, 0.75 * floor.throughput, ours.throughput, "/s", note)
@@ -225,8 +252,8 @@ class Bench:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", default="auto")
-    parser.add_argument("--seconds", type=float, default=0.5, help="measured time of a round")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=0.2, help="measured time of a round")
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--rows", default="", help="run only the rows that contain this text")
     parser.add_argument("--connections", type=int, default=4, help="of each client")
     parser.add_argument("--server_flag", action="append", default=[], help="passed to qmm-server")
