@@ -19,7 +19,8 @@ qmm_library(qmm_server_api
           api/serve_compute.cc api/serve_control.cc api/tensors.cc api/upload.cc
   DEPS qmm_server_core qmm_server_telemetry qmm_plugin_loader qmm_wire)
 
-qmm_library(qmm_server_tuning SOURCES edge/tuning.cc DEPS qmm_host absl::synchronization gRPC::grpc++)
+qmm_library(qmm_server_tuning SOURCES edge/tuning.cc
+  DEPS qmm_host qmm_pacing absl::synchronization gRPC::grpc++)
 
 qmm_library(qmm_server_access SOURCES edge/access.cc DEPS qmm_server_core)
 

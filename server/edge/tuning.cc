@@ -4,13 +4,25 @@
 
 #include <algorithm>
 #include <climits>
+#include <memory>
+#include <vector>
 
 #include "absl/synchronization/mutex.h"
 #include "grpcpp/resource_quota.h"
 #include "grpcpp/server_builder.h"
 #include "kernels/host/host.h"
+#include "proto/wire/pacing.h"
 
 namespace qmm::server {
+namespace {
+
+class NoLocalPacing final : public grpc::ServerBuilderOption {
+ public:
+  void UpdateArguments(grpc::ChannelArguments* arguments) override { StopLocalPacing(*arguments); }
+  void UpdatePlugins(std::vector<std::unique_ptr<grpc::ServerBuilderPlugin>>*) override {}
+};
+
+}  // namespace
 
 NetworkThreads DefaultNetworkThreads(bool kernels_on_cpu) {
   const int cpus = UsableCpus();
@@ -57,6 +69,7 @@ void TuneTransport(grpc::ServerBuilder& builder, const TransportLimits& limits) 
   // A tensor travels in one frame, without waiting for the window to open.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, (16 << 20) - 1);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 4 << 20);
+  builder.SetOption(std::make_unique<NoLocalPacing>());
   builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
 
   // Pings find clients that vanished without closing, and clients may ping idle streams too.

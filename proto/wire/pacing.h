@@ -1,0 +1,16 @@
+// Keeps TCP from pacing connections within one host. BBR, the default on many cloud machines,
+// spreads a message over the time that it expects the link to need, though here there is no link.
+// Such connections get Reno instead, which never paces and which Linux lets any process choose.
+#pragma once
+
+namespace grpc {
+class ChannelArguments;
+}
+
+namespace qmm {
+
+// For a server, whose connections from other hosts keep the system's choice, or for a channel
+// that reaches only this host. It does nothing on a gRPC later than 1.83; pacing.cc says why.
+void StopLocalPacing(grpc::ChannelArguments& arguments);
+
+}  // namespace qmm
