@@ -91,7 +91,7 @@ void EventLoop::Lead() {
     const bool active = now < spin_until;
     const bool polling = active && wanted_ == 1;
     const Clock::duration patience = active ? kOverdue : kLongestWait;
-    const Queue::NextStatus next = ServeOne(polling ? Clock::duration{} : patience);
+    const Queue::NextStatus next = ServeOne(polling ? Clock::duration{} : patience, true);
     if (next == Queue::SHUTDOWN) return;
     const Clock::time_point before = std::exchange(now, Clock::now());
     if (next == Queue::GOT_EVENT) {
@@ -120,17 +120,21 @@ void EventLoop::Help(int rank) {
       patience = std::min(absence, kLongestWait);
     }
     const bool napping = options_.nap > Clock::duration{};
-    const Queue::NextStatus next = ServeOne(napping ? Clock::duration{} : patience);
+    const Queue::NextStatus next = ServeOne(napping ? Clock::duration{} : patience, false);
     if (next == Queue::SHUTDOWN) return;
     if (next == Queue::TIMEOUT && napping) std::this_thread::sleep_for(options_.nap);
   }
 }
 
-Queue::NextStatus EventLoop::ServeOne(Clock::duration patience) {
+Queue::NextStatus EventLoop::ServeOne(Clock::duration patience, bool leading) {
   void* tag = nullptr;
   bool ok = false;
   const Queue::NextStatus next = queue_->AsyncNext(&tag, &ok, After(patience));
-  if (next == Queue::GOT_EVENT) static_cast<Event*>(tag)->Happen(ok);
+  if (next != Queue::GOT_EVENT) return next;
+  // Reading a lone call's message held up no other, so a call that the handler starts must not find
+  // the lead overdue: a helper would take over its socket, and sleep on it.
+  if (leading && MostThreads() == 1) lead_seen_.store(Clock::now(), std::memory_order_relaxed);
+  static_cast<Event*>(tag)->Happen(ok);
   return next;
 }
 

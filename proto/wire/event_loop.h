@@ -60,13 +60,13 @@ class EventLoop {
   int MostThreads() const;
   void Lead();
   void Help(int rank);
-  grpc::CompletionQueue::NextStatus ServeOne(Clock::duration patience);
+  grpc::CompletionQueue::NextStatus ServeOne(Clock::duration patience, bool leading);
 
   const std::unique_ptr<grpc::CompletionQueue> queue_;
   const Options options_;
   std::vector<std::thread> threads_;
   std::atomic<int> wanted_ = 1;  // threads, as the lead judges by its own idle time
-  alignas(64) std::atomic<Clock::time_point> lead_seen_;  // when it last polled
+  alignas(64) std::atomic<Clock::time_point> lead_seen_;  // last seen keeping up
   alignas(64) std::atomic<int> uses_ = 1;                 // the loop's own included
 };
 
