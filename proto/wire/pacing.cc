@@ -17,7 +17,7 @@ namespace qmm {
 namespace {
 
 // gRPC shows its sockets only to a "socket mutator", whose header it does not install. So this is
-// that structure's layout, used only with releases for which loopback_test has shown it to hold.
+// that structure's layout, used only from the oldest to the newest release that CI tests it on.
 struct SocketHook {
   enum class Role : int { kDialling, kListening, kAccepted };
   struct Socket {

@@ -9,7 +9,7 @@ class ChannelArguments;
 
 namespace qmm {
 
-// For a server, whose connections from other hosts keep the system's choice, or for a channel
+// For a server, where it applies to connections whose two ends have one address, or for a channel
 // that reaches only this host. It does nothing on a gRPC later than 1.83; pacing.cc says why.
 void StopLocalPacing(grpc::ChannelArguments& arguments);
 

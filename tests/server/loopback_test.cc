@@ -5,6 +5,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <cstdlib>
 #include <filesystem>
 #include <string>
 
@@ -40,7 +41,11 @@ int Port(int fd, decltype(getsockname) get_name) {
 class Loopback : public testing::Test {
  protected:
   void SetUp() override {
-    if (std::stoi(grpc::Version().substr(2)) > 83) GTEST_SKIP() << "see proto/wire/pacing.cc";
+    setenv("no_grpc_proxy", "127.0.0.2", /*replace=*/1);
+    // CI must notice when it moves to a release that pacing.cc leaves out.
+    if (std::stoi(grpc::Version().substr(2)) > 83 && std::getenv("CI") == nullptr) {
+      GTEST_SKIP() << "proto/wire/pacing.cc does not know this gRPC";
+    }
   }
 
   // Connects to a new server on `host`, and looks at both ends.
