@@ -13,8 +13,9 @@ from server_process import ServerProcess
 def main(program, *arguments):
     flags = [argument for argument in arguments if argument.startswith("--")]
     words = [argument for argument in arguments if not argument.startswith("--")]
-    # A Python client is too slow to fill batches without a delay.
-    with ServerProcess(program, "--batch_delay=2ms", *flags) as server:
+    # A Python client is too slow to fill batches without a delay. The checks are of answers, not
+    # speed, so a slow build must queue their calls and not shed them.
+    with ServerProcess(program, "--batch_delay=2ms", "--max_queue_delay=2m", *flags) as server:
         check = [sys.executable, Path(__file__).with_name("check.py"), server.address, *words]
         failed = subprocess.run(check, check=False).returncode or server.stop()
         if failed:

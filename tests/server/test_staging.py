@@ -143,14 +143,20 @@ def test_thin_weights_wait_at_their_padded_size(start):
     staged.end(COMMIT)
 
 
-@pytest.mark.parametrize("cols", [1 << 14, 1 << 18])
-def test_padding_beyond_the_estimate_counts_too(start, cols):
-    server = start("--backend=cpu", f"--max_upload_bytes={96 * cols}")  # it pads to 64 rows
+@pytest.mark.parametrize(("cols", "estimated_rows"), [(1 << 14, 1), (1 << 18, 64)])
+def test_padding_beyond_the_estimate_counts_too(start, cols, estimated_rows):
     thin = {"rows": 1, "cols": cols}
+    # How far rows are padded depends on the width of the CPU's vectors.
+    probe = Staged(start("--backend=cpu").client, part("first", **thin))
+    probe.end(COMMIT)
+    assert probe.weights.device_bytes >= 4 * cols
+    counted = max(probe.weights.device_bytes, estimated_rows * cols)
+
+    server = start("--backend=cpu", f"--max_upload_bytes={counted * 3 // 2}")
     staged = Staged(server.client, part("first", **thin))
-    assert server.metrics()["qmm_upload_bytes"] == staged.weights.device_bytes >= 64 * cols
+    assert server.metrics()["qmm_upload_bytes"] == counted
     fails("RESOURCE_EXHAUSTED", "--max_upload_bytes", Staged, server.client, part("second", **thin))
-    server.wait_for("qmm_upload_bytes", staged.weights.device_bytes)
+    server.wait_for("qmm_upload_bytes", counted)
     server.client.put("second", ones(4, 16))
     staged.end(COMMIT)
 
