@@ -147,9 +147,12 @@ def test_thin_weights_wait_at_their_padded_size(start):
 def test_padding_beyond_the_estimate_counts_too(start, cols, estimated_rows):
     thin = {"rows": 1, "cols": cols}
     # How far rows are padded depends on the width of the CPU's vectors.
-    probe = Staged(start("--backend=cpu").client, part("first", **thin))
+    unlimited = start("--backend=cpu")
+    log = unlimited.log()
+    padded_rows = 64 if "(avx512" in log else 32 if "(avx2" in log else 16
+    probe = Staged(unlimited.client, part("first", **thin))
     probe.end(COMMIT)
-    assert probe.weights.device_bytes >= 4 * cols
+    assert probe.weights.device_bytes >= padded_rows * cols
     counted = max(probe.weights.device_bytes, estimated_rows * cols)
 
     server = start("--backend=cpu", f"--max_upload_bytes={counted * 3 // 2}")
