@@ -14,6 +14,9 @@
 namespace qmm::cuda {
 namespace {
 
+// Two blocks with this much shared memory do not fit on one of Hopper's multiprocessors.
+constexpr int kOverHalfSharedBytes = 114 << 10;
+
 // Grants a kernel its shared memory, and returns how many of its blocks the device runs at once.
 absl::StatusOr<uint32_t> Prepare(const void* kernel, const cudaLaunchConfig_t& config,
                                  int cluster) {
@@ -25,7 +28,7 @@ absl::StatusOr<uint32_t> Prepare(const void* kernel, const cudaLaunchConfig_t& c
   }
   QMM_RETURN_IF_ERROR(
       ToStatus(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    static_cast<int>(config.dynamicSmemBytes)),
+                                    std::max<int>(config.dynamicSmemBytes, kOverHalfSharedBytes)),
                "reserve shared memory"));
   int clusters = 0;
   QMM_RETURN_IF_ERROR(
@@ -62,6 +65,7 @@ absl::Status Launch(const void* kernel, gpu::NativeStream stream, const Grid& gr
   if (grid.shared_bytes > 0) {
     QMM_ASSIGN_OR_RETURN(const uint32_t resident, Prepare(kernel, config, grid.cluster));
     if (grid.persistent) config.gridDim.x = std::min(grid.blocks, resident);
+    if (grid.spread && 2 * grid.blocks <= resident) config.dynamicSmemBytes = kOverHalfSharedBytes;
   }
   if (grid.cluster == 1) config.numAttrs = 1;
   void* arguments[] = {const_cast<void*>(params)};

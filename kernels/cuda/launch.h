@@ -17,6 +17,9 @@ struct Grid {
   int cluster = 1;
   int shared_bytes = 0;     // the same at every launch of a kernel
   bool persistent = false;  // launch no more blocks than the device runs at once
+  // If there is a multiprocessor for each block, keep two blocks from sharing one. A kernel that
+  // starts early otherwise crowds onto the multiprocessors that its predecessor left idle.
+  bool spread = false;
 };
 
 // For a kernel with one parameter. The launch is a programmatic dependent one, so the kernel must

@@ -34,6 +34,7 @@ class BlockScales {
     QMM_UNROLL
     for (int i = 0; i < 2 * kSlabs; ++i) {
       rows_[i] = scheduler.SourceRow(tile, row + i / 2 * 64 + i % 2 * 8);
+      rows_[i] *= scheduler.layout.steps;
     }
     QMM_UNROLL
     for (int i = 0; i < kBlocks; ++i) {
@@ -42,13 +43,20 @@ class BlockScales {
       of_weights_[i] = static_cast<const float*>(slice.matrix->data) +
                        scheduler.layout.FloatScaleIndex(block, 0);
     }
-    Fetch(0);
+    FetchWeights(0);
   }
 
+  // Reads the first of the activations' scales, which the previous kernel may have written.
+  QMM_DEVICE void Start() { FetchActivations(0); }
+
+  // Whether every product of two scales in the next stage is known to be in range, in the whole
+  // warp.
+  QMM_DEVICE bool in_range() const { return in_range_; }
+
   // The factors of kSteps steps from `step`, for one slab. The slabs of a step come in order.
-  template <int kSteps>
+  template <bool kUsual, int kSteps>
   QMM_DEVICE void FactorsOf(int step, int slab, Factors (&factors)[kSteps]) {
-    if (slab == 0 && step == 0) BeginRound(0);
+    if (!kUsual && slab == 0 && step == 0) BeginRound(0);
     QMM_UNROLL
     for (int s = 0; s < kSteps; ++s) {
       QMM_UNROLL
@@ -57,29 +65,23 @@ class BlockScales {
             __shfl_sync(~0u, round_[slab].value[i % 2][i / 2], step + s, kRound);
       }
     }
-    in_range_ = round_in_range_;
     if (slab == kSlabs - 1 && (step + kSteps) % kRound == 0) BeginRound(step + kSteps);
   }
 
   // sum += partial * (a * b); or (partial * a) * b, where a * b has lost digits or overflowed.
+  template <bool kUsual>
   QMM_DEVICE void Add(int step, int slab, Factors last, const float (&partial)[kN / 2],
                       float (&sum)[kN / 2]) const {
-    if (in_range_) [[likely]] {
-      QMM_UNROLL
-      for (int i = 0; i < kN / 2; ++i) sum[i] = fmaf(partial[i], For(last, i), sum[i]);
-      return;
-    }
-    asm volatile("" : "+r"(step));  // keeps this path's addresses out of the usual path
     Factors first;
     QMM_UNROLL
     for (int i = 0; i < 2 * kBlocks; ++i) {
-      const bool apart = !IsInRange(last.value[i % 2][i / 2]);
+      const bool apart = !kUsual && !IsInRange(last.value[i % 2][i / 2]);
       first.value[i % 2][i / 2] = apart ? OfActivations(2 * slab + i % 2, step) : 1.0f;
       if (apart) last.value[i % 2][i / 2] = of_weights_[i / 2][step];
     }
     QMM_UNROLL
     for (int i = 0; i < kN / 2; ++i)
-      sum[i] = fmaf(partial[i] * For(first, i), For(last, i), sum[i]);
+      sum[i] = fmaf(kUsual ? partial[i] : partial[i] * For(first, i), For(last, i), sum[i]);
   }
 
  private:
@@ -96,8 +98,9 @@ class BlockScales {
       round_[i / kBlocks / 2].value[i / kBlocks % 2][i % kBlocks] = product;
       in_range &= IsInRange(product);
     }
-    Fetch(step + kRound);
-    round_in_range_ = __all_sync(~0u, in_range);
+    FetchActivations(step + kRound);
+    FetchWeights(step + kRound);
+    in_range_ = __all_sync(~0u, in_range);
   }
 
   // The factor for accumulator `i`.
@@ -108,29 +111,30 @@ class BlockScales {
   }
 
   QMM_DEVICE float OfActivations(int own_row, uint32_t step) const {
-    const uint32_t steps = operands_.layout.steps;
-    return static_cast<const float*>(
-        operands_.a.block_scales)[uint64_t{rows_[own_row]} * steps + step];
+    return static_cast<const float*>(operands_.a.block_scales)[rows_[own_row] + step];
   }
 
-  QMM_DEVICE void Fetch(int first_step) {
-    const uint32_t step = min(first_step + LaneIndex() % kRound, operands_.layout.steps - 1);
+  // The step of a round that this lane fetches.
+  QMM_DEVICE uint32_t OwnStep(int first_step) const {
+    return min(first_step + LaneIndex() % kRound, operands_.layout.steps - 1);
+  }
+  QMM_DEVICE void FetchActivations(int first_step) {
     QMM_UNROLL
-    for (int i = 0; i < 2 * kSlabs; ++i) next_a_[i] = OfActivations(i, step);
+    for (int i = 0; i < 2 * kSlabs; ++i) next_a_[i] = OfActivations(i, OwnStep(first_step));
+  }
+  QMM_DEVICE void FetchWeights(int first_step) {
     QMM_UNROLL
-    for (int i = 0; i < kBlocks; ++i) next_b_[i] = of_weights_[i][step];
+    for (int i = 0; i < kBlocks; ++i) next_b_[i] = __ldg(of_weights_[i] + OwnStep(first_step));
   }
 
   const Operands& operands_;
-  int second_block_;  // the column of the tile at which it starts
-  uint32_t rows_[2 * kSlabs];
+  int second_block_;           // the column of the tile at which it starts
+  uint32_t rows_[2 * kSlabs];  // where their scales start
   const float* of_weights_[kBlocks];
   float next_a_[2 * kSlabs];
   float next_b_[kBlocks];
   Factors round_[kSlabs] = {};
-  // Whether all the warp's products are in range: in `round_`, and in the last factors given out.
-  bool round_in_range_ = true;
-  bool in_range_ = true;
+  bool in_range_ = false;  // whether all the warp's products in `round_` are in range
 };
 
 // The same interface for row and tensor scales, which are applied after the last step.
@@ -139,10 +143,12 @@ struct NoBlockScales {
 
   template <typename Scheduler, typename Tile>
   QMM_DEVICE NoBlockScales(const Scheduler&, const Tile&, int /*row*/) {}
-  template <int kSteps>
+  QMM_DEVICE void Start() {}
+  QMM_DEVICE bool in_range() const { return true; }
+  template <bool kUsual, int kSteps>
   QMM_DEVICE void FactorsOf(int /*step*/, int /*slab*/, Factors (&)[kSteps]) {}
 
-  template <int kCount>
+  template <bool kUsual, int kCount>
   QMM_DEVICE void Add(int /*step*/, int /*slab*/, Factors, const float (&partial)[kCount],
                       float (&sum)[kCount]) const {
     QMM_UNROLL

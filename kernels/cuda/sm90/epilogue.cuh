@@ -1,7 +1,7 @@
 // Epilogues: what becomes of a tile's results once the kernel has applied their scales and bias.
 //
 // An epilogue is a kernel parameter. The FP8 kernel hands it a warp's 16 rows as a wgmma fragment,
-// and the mixed kernel four columns of a row at a time. This file has the epilogue that stores
+// and the mixed kernel quads: four columns of a row. This file has the epilogue that stores
 // them.
 #pragma once
 
@@ -54,12 +54,29 @@ class StoreEpilogue {
     return epilogue;
   }
 
-  // StoreQuad takes two pairs of a tile's columns. These are the first columns of the pairs.
+  // StoreQuads takes two pairs of a tile's columns. These are the first columns of the pairs.
   QMM_DEVICE int2 QuadColumns(int quad) const { return {4 * quad, 4 * quad + 2}; }
 
-  // `row` exists, and `col` is the tile's first column.
-  QMM_DEVICE void StoreQuad(int row, int col, int quad, float4 y) const {
-    Store(OutputOf(row), col + 4 * quad, y);
+  // Stores one quad of the rows `row`, `row + step` and so on, of which the first `rows` are to be
+  // stored. `col` is the tile's first column.
+  template <int kRows>
+  QMM_DEVICE void StoreQuads(int row, int step, int rows, int col, int quad,
+                             const float4 (&y)[kRows]) const {
+    col += 4 * quad;
+    if (row_outputs_ == nullptr && dtype_ == DType::kBF16 && n_ % 4 == 0) {
+      auto* to = reinterpret_cast<uint2*>(output_) + (int64_t{row} * n_ + col) / 4;
+      QMM_UNROLL
+      for (int i = 0; i < kRows; ++i, to += int64_t{step} * (n_ / 4)) {
+        const uint2 packed = {gpu::device::PackBF16(y[i].x, y[i].y),
+                              gpu::device::PackBF16(y[i].z, y[i].w)};
+        if (i < rows && col < n_) *to = packed;
+      }
+      return;
+    }
+    QMM_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      if (i < rows) Store(OutputOf(row + i * step), col, y[i]);
+    }
   }
 
   // Stores the 16 rows from `row`, of which `rows` exist. `buffer` is the warp's own shared memory,
@@ -68,23 +85,20 @@ class StoreEpilogue {
   QMM_DEVICE void StoreFragment(int row, int rows, int col, const float (&y)[kCount],
                                 uint16_t* buffer) const {
     if (col >= n_) return;
+    if (LaneIndex() == 0) TmaStoreWaitRead();
+    __syncwarp();
     // TMA drops rows past the end of the matrix, but would overwrite those of another tile.
-    if (has_map_ && (rows >= 16 || row + rows == m_)) return StoreByTma(row, col, y, buffer);
-
-    // Neighbouring lanes trade pairs, so that the even lane has four columns of the upper row and
-    // the odd lane four of the lower.
-    const int lane = LaneIndex();
-    const bool odd = lane % 2;
-    const int own_row = lane / 4 + 8 * odd;
-    const gpu::RowOutput output = OutputOf(row + min(own_row, rows - 1));
-    QMM_UNROLL
-    for (int i = 0; i < kCount; i += 4) {
-      const float first = __shfl_xor_sync(~0u, odd ? y[i] : y[i + 2], 1);
-      const float second = __shfl_xor_sync(~0u, odd ? y[i + 1] : y[i + 3], 1);
-      if (own_row >= rows) continue;
-      Store(
-          output, col + 2 * i + (lane & 2) * 2,
-          odd ? float4{first, second, y[i + 2], y[i + 3]} : float4{y[i], y[i + 1], first, second});
+    if (has_map_ && (rows >= 16 || row + rows == m_)) {
+      StoreByTma(row, col, y, buffer);
+    } else if (row_outputs_ == nullptr && dtype_ == DType::kF32 && n_ % 2 == 0 && rows >= 16 &&
+               col + 2 * kCount <= n_) {
+      auto* upper = reinterpret_cast<float2*>(OutputOf(row + LaneIndex() / 4).data) + col / 2 +
+                    LaneIndex() % 4;
+      float2* lower = upper + int64_t{4} * n_;
+      QMM_UNROLL
+      for (int i = 0; i < kCount; i += 2) (i % 4 ? lower : upper)[i / 4 * 4] = {y[i], y[i + 1]};
+    } else {
+      StoreByRows(row, rows, col, y, reinterpret_cast<float*>(buffer));
     }
   }
 
@@ -121,14 +135,41 @@ class StoreEpilogue {
     }
   }
 
+  // Serves any output, in a loop that stays short: with few rows, fetching a long epilogue's code
+  // would take longer than running it. Eight rows at a time go through shared memory.
+  template <int kCount>
+  QMM_DEVICE void StoreByRows(int first_row, int rows, int first_col, const float (&y)[kCount],
+                              float* buffer) const {
+    constexpr uint32_t kQuads = kCount / 2;
+    const int lane = LaneIndex();
+    // Columns go in groups of eight, and a group's rows are permuted against bank conflicts.
+    const auto at = [&](int row, int col) {
+      return buffer + (col / 8 * 8 + (row ^ col / 8 % 4)) * 8 + col % 8;
+    };
+    QMM_NO_UNROLL
+    for (int top = 0; top < min(rows, 16); top += 8) {
+      QMM_UNROLL
+      for (int i = 0; i < kCount; i += 4) {
+        *reinterpret_cast<float2*>(at(lane / 4, 2 * i) + lane % 4 * 2) =
+            top == 0 ? float2{y[i], y[i + 1]} : float2{y[i + 2], y[i + 3]};
+      }
+      __syncwarp();
+      QMM_NO_UNROLL
+      for (uint32_t i = lane; i < min(rows - top, 8) * kQuads; i += 32) {
+        const int col = i % kQuads * 4;
+        Store(OutputOf(first_row + top + i / kQuads), first_col + col,
+              *reinterpret_cast<const float4*>(at(i / kQuads, col)));
+      }
+      __syncwarp();
+    }
+  }
+
   // The rows go through shared memory, and drain while the next tile is multiplied.
   template <int kCount>
   QMM_DEVICE void StoreByTma(int row, int first_col, const float (&y)[kCount],
                              uint16_t* buffer) const {
     constexpr int kBoxCols = StoreBoxCols(2 * kCount);
     const int lane = LaneIndex();
-    if (lane == 0) TmaStoreWaitRead();
-    __syncwarp();
     const auto write = [&](DType dtype) {
       QMM_UNROLL
       for (int col = 0; col < 2 * kCount; col += 16) {

@@ -71,42 +71,68 @@ struct Fp8Config {
     }
   }
 
-  // The main loop.
-  template <typename Scales>
-  static QMM_DEVICE void Multiply(Shared& shared, int warpgroup, int steps, Scales scales,
-                                  Cursor& at, Sums& sums) {
-    QMM_NO_UNROLL
-    for (int step = 0; step < steps; step += kSteps, at.Advance()) {
-      const Stage& stage = shared.stages[at.stage];
-      shared.ring.WaitFull(at);
+  // A warpgroup's place in the main loop.
+  struct Progress {
+    MatrixDescriptor a;  // of its rows in the first stage
+    MatrixDescriptor b;
+    Cursor at;
+    int step = 0;
+    int steps = 0;
+    bool known_full = false;  // of the stage `at`
+  };
+
+  // Multiplies one stage. From the end of a warpgroup's products to the start of its next ones, the
+  // tensor cores have only the other warpgroup's work. So that span holds little but the additions.
+  template <bool kUsual, typename Scales>
+  static QMM_DEVICE void MultiplyStage(Shared& shared, Progress& p, Scales& scales, Sums& sums) {
+    const int stage = p.at.stage;
+    const MatrixDescriptor a = p.a.Skip(stage, sizeof(Stage));
+    const MatrixDescriptor b = p.b.Skip(stage, sizeof(Stage));
+    if (!p.known_full) shared.ring.WaitFull(p.at);
+    p.at.Advance();
+    QMM_UNROLL
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      float partials[kSteps][kN / 2];
+      WgmmaFence();
       QMM_UNROLL
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        float partials[kSteps][kN / 2];
-        WgmmaFence();
+      for (int i = 0; i < kSteps; ++i) {
         QMM_UNROLL
-        for (int i = 0; i < kSteps; ++i) {
-          const MatrixDescriptor a(stage.a[i][(warpgroup * kSlabs + slab) * 64]);
-          const MatrixDescriptor b(stage.weights[i]);
-          QMM_UNROLL
-          for (int slice = 0; slice < 4; ++slice) {
-            WgmmaE4M3(partials[i], a.Slice(slice), b.Slice(slice), slice > 0);
-          }
-          WgmmaCommitGroup();
+        for (int k = 0; k < kStepK; k += kWgmmaBytes) {
+          WgmmaE4M3(partials[i], a.At((i * kM + slab * 64) * kStepK + k), b.At(i * kN * kStepK + k),
+                    k > 0);
         }
-        typename Scales::Factors factors[kSteps];
-        scales.FactorsOf(step, slab, factors);
-        QMM_UNROLL
-        for (int i = 0; i < kSteps; ++i) {
-          WgmmaWaitGroup(kSteps - 1 - i);
-          FenceRegisters(partials[i]);
-          if (slab == kSlabs - 1 && i == kSteps - 1)
-            shared.ring.template Release<kCluster>(at.stage);
-          if (i > 0 && step + i >= steps) continue;  // the rest of the last stage is stale
-          scales.Add(step + i, slab, factors[i], partials[i], sums[slab]);
-        }
-        // Without this the compiler puts the additions off, and keeps two slabs' partial sums.
-        FenceRegisters(sums[slab]);
+        WgmmaCommitGroup();
       }
+      typename Scales::Factors factors[kSteps];
+      scales.template FactorsOf<kUsual>(p.step, slab, factors);
+      QMM_UNROLL
+      for (int i = 0; i < kSteps; ++i) {
+        WgmmaWaitGroup(kSteps - 1 - i);
+        FenceRegisters(partials[i]);
+        if (slab == kSlabs - 1 && i == kSteps - 1) {
+          shared.ring.template Release<kCluster>(stage);
+          p.known_full = shared.ring.IsFull(p.at);
+        }
+        if (!kUsual && i > 0 && p.step + i >= p.steps) continue;  // the rest of the stage is stale
+        scales.template Add<kUsual>(p.step + i, slab, factors[i], partials[i], sums[slab]);
+      }
+      // Without this the compiler puts the additions off, and keeps two slabs' partial sums.
+      FenceRegisters(sums[slab]);
+    }
+    p.step += kSteps;
+  }
+
+  // The main loop. A usual stage is whole, and its block scales are known to be in range.
+  template <typename Scales>
+  static QMM_DEVICE void Multiply(Shared& shared, Progress& p, Scales& scales, Sums& sums) {
+    QMM_NO_UNROLL
+    while (p.step < p.steps) {
+      QMM_NO_UNROLL
+      while (p.step + kSteps <= p.steps && scales.in_range()) {
+        MultiplyStage<true>(shared, p, scales, sums);
+      }
+      if (!kBlockScaled && kSteps == 1) break;
+      if (p.step < p.steps) MultiplyStage<false>(shared, p, scales, sums);
     }
   }
 
@@ -120,9 +146,9 @@ struct Fp8Config {
     const int own_row = warp_row + LaneIndex() / 4;
     auto& columns = shared.columns[warpgroup];
     const uint32_t count = scheduler.count();
-    gpu::device::GridDependencyWait();
-
-    Cursor at;
+    Progress progress = {MatrixDescriptor(shared.stages[0].a[0][warpgroup * kSlabs * 64]),
+                         MatrixDescriptor(shared.stages[0].weights)};
+    Cursor& at = progress.at;
     for (uint32_t index = scheduler.first(); index < count; index += scheduler.stride()) {
       const auto tile = scheduler[index];
       // The shuffle tells the compiler that whole warps take this branch.
@@ -132,9 +158,13 @@ struct Fp8Config {
           __syncwarp();
           shared.ring.template Release<kCluster>(at.stage);
         }
+        progress.known_full = false;
         continue;
       }
 
+      Scales scales(scheduler, tile, own_row);
+      gpu::device::GridDependencyWait();
+      scales.Start();
       NamedBarrierSync(1 + warpgroup, kWarpgroupThreads);  // the last tile's columns have been read
       FetchColumns(tile, scheduler.n, columns);
       float row_scales[kSlabs][2];
@@ -144,7 +174,9 @@ struct Fp8Config {
         row_scales[i / 2][i % 2] = kBlockScaled ? 1.0f : RowScale(scheduler.a, row);
       }
       Sums sums = {};
-      Multiply(shared, warpgroup, tile.end_step, Scales(scheduler, tile, own_row), at, sums);
+      progress.step = 0;
+      progress.steps = tile.end_step;
+      Multiply(shared, progress, scales, sums);
 
       CpAsyncWaitAll();
       NamedBarrierSync(1 + warpgroup, kWarpgroupThreads);

@@ -73,8 +73,6 @@ class GroupedScheduler : public Operands {
     return source_rows_ != nullptr ? source_rows_[sorted] : sorted;
   }
 
-  QMM_DEVICE void Prefetch() const {}
-
   // Gathers one tile's activations by cp.async, as TMA cannot. Eight threads share a row. Rows that
   // do not exist are left stale, and their sums are never stored.
   class Loader {
@@ -83,26 +81,29 @@ class GroupedScheduler : public Operands {
         : values_(static_cast<const char*>(scheduler.a.values) + thread % 8 * 16),
           thread_(thread),
           rows_left_(tile.rows - thread / 8) {
+      asm volatile("" : "+r"(thread));  // or the rows' numbers would be kept from tile to tile
+      const uint32_t row_bytes = scheduler.layout.steps * C::kBoxesPerStep * kBoxBytes;
       QMM_UNROLL
       for (int i = 0; i < kTurns; ++i) {
-        first_boxes_[i] = scheduler.SourceRow(tile, thread / 8 + i * kRowsPerTurn) *
-                          scheduler.layout.steps * C::kBoxesPerStep;
+        offsets_[i] = scheduler.SourceRow(tile, thread / 8 + i * kRowsPerTurn) * row_bytes;
       }
     }
 
     // Arrives at `full` once, when this thread's copies have landed.
     template <typename Boxes>
     QMM_DEVICE void Load(Boxes& to, int first_box, int boxes, Mbarrier& full) const {
+      // The empty assembly keeps the compiler from recomputing these two for every row.
       const char* from = values_ + int64_t{first_box} * kBoxBytes;
+      uint32_t first_row = SharedAddress(&to[0][thread_ / 8][(thread_ ^ thread_ / 8) % 8 * 16]);
+      asm("" : "+l"(from), "+r"(first_row));
       QMM_UNROLL
       for (int i = 0; i < kTurns; ++i) {
-        if (i * kRowsPerTurn >= rows_left_) continue;
-        const int row = thread_ / 8 + i * kRowsPerTurn;
+        const int down = i * kRowsPerTurn;
         QMM_UNROLL
         for (int box = 0; box < C::kSteps * C::kBoxesPerStep; ++box) {
-          if (box >= C::kBoxesPerStep && box >= boxes) continue;
-          CpAsync16(&to[box][row][(thread_ ^ row) % 8 * 16],
-                    from + uint64_t{first_boxes_[i]} * kBoxBytes + box * kBoxBytes);
+          if (down >= rows_left_ || (box >= C::kBoxesPerStep && box >= boxes)) continue;
+          CpAsync16((first_row ^ down % 8 * 16) + (box * C::kM + down) * kBoxBytes,
+                    from + offsets_[i] + box * kBoxBytes);
         }
       }
       full.ArriveAfterCpAsync();
@@ -114,8 +115,8 @@ class GroupedScheduler : public Operands {
 
     const char* values_;
     uint32_t thread_;
-    int rows_left_;                 // from this thread's first row on
-    uint32_t first_boxes_[kTurns];  // where each of its rows starts in `a`
+    int rows_left_;             // from this thread's first row on
+    uint32_t offsets_[kTurns];  // where each of its rows starts in `a`
   };
 
  private:
@@ -155,14 +156,29 @@ class LayerEpilogue {
     return {2 * quad, kSliceRows + 2 * quad};
   }
 
-  QMM_DEVICE void StoreQuad(int row, int col, int quad, float4 y) const {
-    if (hidden_ == nullptr) return store_.StoreQuad(row, col, quad, y);
-    float hidden[2] = {y.x, interleaved() ? y.z : y.y};
-    gpu::GateAll(formula_, hidden, {interleaved() ? y.y : y.z, y.w});
+  template <int kRows>
+  QMM_DEVICE void StoreQuads(int row, int step, int rows, int col, int quad,
+                             const float4 (&y)[kRows]) const {
+    if (hidden_ == nullptr) return store_.StoreQuads(row, step, rows, col, quad, y);
+    float hidden[2 * kRows];
+    float up[2 * kRows];
+    QMM_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      hidden[2 * i] = y[i].x;
+      hidden[2 * i + 1] = interleaved() ? y[i].z : y[i].y;
+      up[2 * i] = interleaved() ? y[i].y : y[i].z;
+      up[2 * i + 1] = y[i].w;
+    }
+    gpu::GateAll(formula_, hidden, up);
     col += 2 * quad;
-    const int pairs_per_row = (hidden_cols_ + kStepK - 1) / kStepK * (kStepK / 2);
-    hidden_[int64_t{row} * pairs_per_row + col / 2] = gpu::device::PackBF16(
-        col < hidden_cols_ ? hidden[0] : 0.0f, col + 1 < hidden_cols_ ? hidden[1] : 0.0f);
+    const uint32_t real = col + 1 < hidden_cols_ ? ~0u : col < hidden_cols_ ? 0xFFFF : 0;
+    const int64_t pairs_per_row = (hidden_cols_ + kStepK - 1) / kStepK * (kStepK / 2);
+    uint32_t* to = hidden_ + row * pairs_per_row + col / 2;
+    QMM_UNROLL
+    for (int i = 0; i < kRows; ++i, to += step * pairs_per_row) {
+      const uint32_t pair = gpu::device::PackBF16(hidden[2 * i], hidden[2 * i + 1]) & real;
+      if (i < rows) *to = pair;
+    }
   }
 
   QMM_DEVICE void StoreFragment(int row, int rows, int col, const float (&y)[kSliceRows],
@@ -211,6 +227,9 @@ class LayerEpilogue {
 
 template <typename C>
 absl::Status LaunchGrouped(gpu::NativeStream stream, const gpu::GroupedGemmCall& call) {
+  if (call.shape.m * RoundUp(call.shape.k, kStepK) * C::kBoxesPerStep > UINT32_MAX) {
+    return absl::ResourceExhaustedError("the rows of a layer's pass would take 4 GiB or more");
+  }
   QMM_ASSIGN_OR_RETURN(const auto epilogue, LayerEpilogue::Create(call, C::kBoxesPerStep == 1));
   return LaunchGemm<C>(stream, GroupedScheduler<C>(call), epilogue);
 }

@@ -16,6 +16,12 @@
 
 namespace qmm::cuda {
 
+QMM_DEVICE float4 LoadPairs(const float* row, int2 cols) {
+  const float2 low = *reinterpret_cast<const float2*>(row + cols.x);
+  const float2 high = *reinterpret_cast<const float2*>(row + cols.y);
+  return {low.x, low.y, high.x, high.y};
+}
+
 // Four sums, added over the cluster's blocks in rank order.
 QMM_DEVICE float4 AddSplits(const float* local, int splits) {
   float4 parts[kMostSplits];
@@ -54,6 +60,8 @@ struct MixedConfig {
   // A step's last products usually run on into the next step, which then releases their stage.
   // Block scales need the products at once, and with only two stages the refill cannot wait.
   static constexpr bool kFinishesSteps = kBlockScaled || kStages < 3;
+  // One set is widened while the other is multiplied, unless two blocks leave no registers for it.
+  static constexpr int kFragmentSets = kBlockScaled && kBlocks * kWarps > 8 && kM >= 32 ? 1 : 2;
 
   // Sums are transposed through shared memory, in rows that are padded against bank conflicts. A
   // block that may split K has one tile, and uses the whole ring for that. Any other block holds on
@@ -62,7 +70,12 @@ struct MixedConfig {
   using SumsRow = float[kN + 4];
   static constexpr int kChunks = kMaySplit || kM * sizeof(SumsRow) <= sizeof(Stage) ? 1 : 2;
   static constexpr int kChunkRows = kM / kChunks;
-  static_assert(kChunkRows % 8 == 0);
+  // How many rows a thread finishes at once, so that their latencies overlap.
+  static constexpr int kBatch = kMaySplit              ? 1
+                                : kChunkRows % 32 == 0 ? 4
+                                : kChunkRows % 24 == 0 ? 3
+                                                       : 2;
+  static_assert(kChunkRows % (8 * kBatch) == 0);
   static_assert(kChunkRows * sizeof(SumsRow) <= sizeof(Stage) * (kMaySplit ? kStages : 1));
 
   struct Shared {
@@ -82,7 +95,8 @@ struct MixedConfig {
       block_scales = static_cast<const float*>(slice.matrix->data) +
                      operands.layout.FloatScaleIndex(min(slice.row, operands.n - 1) / 128, 0);
     }
-    uint32_t fragments[2][4][4];  // for each half of a step
+    const MatrixDescriptor first_stage(shared.stages[0].a);
+    uint32_t fragment_sets[kFragmentSets][4][4];
     int last_stage = 0;
     int step = tile.first_step;
     FenceRegisters(sums);
@@ -90,6 +104,7 @@ struct MixedConfig {
     do {
       const float block_scale = kBlockScaled ? block_scales[step] : 1.0f;
       const Stage& stage = shared.stages[at.stage];
+      const MatrixDescriptor a = first_stage.Skip(at.stage, sizeof(Stage));
       shared.ring.WaitFull(at);
       const StepWeights<kFormat> weights(stage.weights[0],
                                          stage.weights[0] + kN * Stage::kCodeBytes,
@@ -97,16 +112,18 @@ struct MixedConfig {
       float partial[kM / 2];
       QMM_UNROLL
       for (int half = 0; half < 2; ++half) {
-        weights.Widen(half, fragments[half]);
-        FenceRegisters(fragments[half]);
+        auto& fragments = fragment_sets[half % kFragmentSets];
+        weights.Widen(half, fragments);
+        FenceRegisters(fragments);
         WgmmaFence();
         QMM_UNROLL
         for (int i = 0; i < 4; ++i) {
-          WgmmaBF16(kBlockScaled ? partial : sums, fragments[half][i],
-                    MatrixDescriptor(stage.a[half]).Slice(i), !kBlockScaled || half > 0 || i > 0);
+          WgmmaBF16(kBlockScaled ? partial : sums, fragments[i],
+                    a.At(half * sizeof(stage.a[0]) + i * kWgmmaBytes),
+                    !kBlockScaled || half > 0 || i > 0);
         }
         WgmmaCommitGroup();
-        WgmmaWaitGroup(1);
+        WgmmaWaitGroup(kFragmentSets - 1);
         if (!kFinishesSteps && half == 0 && step > tile.first_step) shared.ring.Release(last_stage);
       }
       if constexpr (kFinishesSteps) {
@@ -166,11 +183,11 @@ struct MixedConfig {
     const int splits = scheduler.splits();
     const int first_row = blockIdx.x % splits * 8 + threadIdx.x / (kN / 4);
     const uint32_t count = scheduler.count();
-    gpu::device::GridDependencyWait();
 
     Cursor at;
     for (uint32_t index = scheduler.first(); index < count; index += scheduler.stride()) {
       const auto tile = scheduler[index];
+      if (index == scheduler.first()) gpu::device::GridDependencyWait();
       const Columns columns(tile, scheduler.n, pairs);
       const float row_scale = RowScale(scheduler.a, scheduler.SourceRow(tile, threadIdx.x % kM));
       float sums[kM / 2] = {};
@@ -190,19 +207,19 @@ struct MixedConfig {
 
         const int top = chunk * kChunkRows;
         const int rows = min(kChunkRows, tile.rows - top);
-#pragma unroll kM <= 64 ? 1 : 3
-        for (int row = first_row; row < rows; row += 8 * splits) {
-          const float* local = transposed[row];
-          float4 sum;
-          if (splits > 1) {
-            sum = AddSplits(local + pairs.x, splits);
-          } else {
-            const auto low = *reinterpret_cast<const float2*>(local + pairs.x);
-            const auto high = *reinterpret_cast<const float2*>(local + pairs.y);
-            sum = {low.x, low.y, high.x, high.y};
+        const int step = 8 * splits;
+        QMM_NO_UNROLL
+        for (int first = first_row; first < rows; first += kBatch * step) {
+          float4 y[kBatch];
+          QMM_UNROLL
+          for (int i = 0; i < kBatch; ++i) {
+            const int row = first + i * step;
+            const float4 sum = splits > 1 ? AddSplits(transposed[row] + pairs.x, splits)
+                                          : LoadPairs(transposed[row], pairs);
+            y[i] = columns.Apply(sum, shared.row_scales[top + row]);
           }
-          epilogue.StoreQuad(tile.row + top + row, tile.col, quad,
-                             columns.Apply(sum, shared.row_scales[top + row]));
+          epilogue.StoreQuads(tile.row + top + first, step, (rows - first + 7) / 8, tile.col, quad,
+                              y);
         }
       }
       if (kMaySplit) break;

@@ -47,6 +47,7 @@ struct RingBarriers {
     return full[at.stage];
   }
   QMM_DEVICE void WaitFull(RingCursor<kStages> at) { full[at.stage].Wait(at.parity); }
+  QMM_DEVICE bool IsFull(RingCursor<kStages> at) { return full[at.stage].TestWait(at.parity); }
 
   // Each consumer warp calls this when it has read a stage. All kCluster blocks are told, since all
   // of them multicast into it.
@@ -118,7 +119,6 @@ QMM_DEVICE void LoadWeights(const Scheduler& scheduler, typename C::Shared& shar
 template <typename C, typename Scheduler>
 QMM_DEVICE void LoadActivations(const Scheduler& scheduler, typename C::Shared& shared,
                                 int thread) {
-  scheduler.Prefetch();
   RingCursor<C::kStages> at;
   const uint32_t count = scheduler.count();
   for (uint32_t index = scheduler.first(); index < count; index += scheduler.stride()) {
@@ -151,7 +151,7 @@ QMM_KERNEL((kGemmThreads<C, Scheduler>), C::kBlocks)
 void GemmKernel(QMM_PARAMS(Params) params) {
   constexpr int kMulticast = C::kClusterM * C::kClusterN;
   // Threads that gather rows keep their addresses in registers.
-  constexpr int kProducerRegisters = Scheduler::kLoaderThreads == 1 ? 40 : C::kM <= 128 ? 56 : 72;
+  constexpr int kProducerRegisters = Scheduler::kLoaderThreads == 1 ? 40 : 56;
   auto& shared = DynamicShared<typename C::Shared>();
   const int warp = WarpIndex();
   if (threadIdx.x < C::kStages) {
@@ -176,10 +176,15 @@ void GemmKernel(QMM_PARAMS(Params) params) {
   } else {
     if constexpr (C::kMovesRegisters) SetMaxNRegInc<(504 - kProducerRegisters) / 2>();
     C::Consume(params.scheduler, params.epilogue, shared, warp);
+    // A block without tiles waits too, or this kernel could end before the previous one.
+    gpu::device::GridDependencyWait();
     // The cluster's other blocks use this block's shared memory until they are done.
     if (params.scheduler.cluster() > 1) ClusterSyncRelaxed();
   }
 }
+
+// From this many steps, two blocks on one multiprocessor lose more than an early start gains.
+inline constexpr int kStepsWorthSpreading = 20;
 
 template <typename C, typename Scheduler, typename Epilogue>
 absl::Status LaunchGemm(gpu::NativeStream stream, const Scheduler& scheduler,
@@ -191,7 +196,9 @@ absl::Status LaunchGemm(gpu::NativeStream stream, const Scheduler& scheduler,
                  .threads = kGemmThreads<C, Scheduler>,
                  .cluster = scheduler.cluster(),
                  .shared_bytes = sizeof(typename C::Shared),
-                 .persistent = !C::kMaySplit},
+                 .persistent = !C::kMaySplit,
+                 .spread = C::kBlocks > 1 && scheduler.cluster() == 1 &&
+                           scheduler.layout.steps >= kStepsWorthSpreading},
                 &params);
 }
 

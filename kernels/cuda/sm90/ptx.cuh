@@ -105,6 +105,17 @@ class Mbarrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
                  : "memory");
   }
+  // Whether the phase of this parity has ended.
+  QMM_DEVICE bool TestWait(uint32_t parity) {
+    uint32_t ended;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;\n"
+        "  selp.u32 %0, 1, 0, p; }"
+        : "=r"(ended)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return ended != 0;
+  }
   // Waits until the phase of this parity has ended. At the start, phase 1 counts as ended.
   QMM_DEVICE void Wait(uint32_t parity) {
     asm volatile(
@@ -180,8 +191,8 @@ QMM_DEVICE void CpAsync4(float* to, const float* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(SharedAddress(to)), "l"(from)
                : "memory");
 }
-QMM_DEVICE void CpAsync16(void* to, const void* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(SharedAddress(to)), "l"(from)
+QMM_DEVICE void CpAsync16(uint32_t shared_address, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address), "l"(from)
                : "memory");
 }
 QMM_DEVICE void CpAsyncWaitAll() { asm volatile("cp.async.wait_all;" ::: "memory"); }

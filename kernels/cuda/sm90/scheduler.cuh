@@ -56,8 +56,13 @@ class DenseScheduler : public Operands {
   static absl::StatusOr<DenseScheduler> Create(const gpu::GemmCall& call, int splits) {
     DenseScheduler scheduler(call, splits);
     const int64_t row_bytes = int64_t{scheduler.layout.steps} * C::kBoxesPerStep * kBoxBytes;
-    QMM_ASSIGN_OR_RETURN(scheduler.map_, MakeTensorMap(call.a.values, 1, {call.shape.m, row_bytes},
-                                                       {kShare, kBoxBytes}));
+    // TMA is slow to fill in rows that lie outside a matrix, so the last rows get a shorter box.
+    for (const int rows : {kShare, scheduler.m_ % kShare}) {
+      if (rows == 0 || rows > scheduler.m_) continue;
+      QMM_ASSIGN_OR_RETURN(
+          scheduler.maps_[rows < kShare],
+          MakeTensorMap(call.a.values, 1, {call.shape.m, row_bytes}, {rows, kBoxBytes}));
+    }
     return scheduler;
   }
 
@@ -90,28 +95,35 @@ class DenseScheduler : public Operands {
     return min(tile.row + row, m_ - 1);
   }
 
-  QMM_DEVICE void Prefetch() const { PrefetchTensorMap(map_); }
-
   // Loads one tile's activations.
-  struct Loader {
+  class Loader {
+   public:
     QMM_DEVICE Loader(const DenseScheduler& scheduler, const Tile<1>& tile, int /*thread*/)
-        : map(scheduler.map_), row(tile.row + RankN() * kShare) {}
+        : row_(tile.row + RankN() * kShare),
+          rows_left_(scheduler.m_ - row_),
+          box_bytes_(max(0, min(C::kM, tile.rows)) * kBoxBytes),
+          map_(scheduler.maps_[rows_left_ < kShare]) {
+      if (rows_left_ > 0) PrefetchTensorMap(map_);
+    }
 
-    // Arrives at `full` once.
+    // Arrives at `full` once. Rows that do not exist are left stale, and their sums are not stored.
     template <typename Boxes>
     QMM_DEVICE void Load(Boxes& to, int first_box, int boxes, Mbarrier& full) const {
       constexpr int kEveryRankN =
           ((1 << C::kClusterM * C::kClusterN) - 1) / ((1 << C::kClusterM) - 1);
-      full.ArriveExpectTx(boxes * C::kM * kBoxBytes);
-      for (int i = 0; i < boxes; ++i) {
-        TmaLoad2D<(C::kClusterN > 1)>(to[i][RankN() * kShare], map, row,
+      full.ArriveExpectTx(boxes * box_bytes_);
+      for (int i = 0; i < boxes && rows_left_ > 0; ++i) {
+        TmaLoad2D<(C::kClusterN > 1)>(to[i][RankN() * kShare], map_, row_,
                                       (first_box + i) * kBoxBytes, full,
                                       kEveryRankN << blockIdx.x % C::kClusterM);
       }
     }
 
-    const CUtensorMap& map;
-    int row;
+   private:
+    int row_;        // the first of this block's share
+    int rows_left_;  // from there on
+    int box_bytes_;  // of all shares
+    const CUtensorMap& map_;
   };
 
  private:
@@ -134,7 +146,7 @@ class DenseScheduler : public Operands {
   uint32_t down_;
   uint32_t across_;
   uint32_t splits_;
-  CUtensorMap map_ = {};
+  CUtensorMap maps_[2] = {};  // for whole shares, and for the last rows
 };
 
 }  // namespace qmm::cuda

@@ -11,6 +11,9 @@
 
 namespace qmm::cuda {
 
+// One instruction multiplies this many bytes of each row.
+inline constexpr int kWgmmaBytes = 32;
+
 // The matrix descriptor of an operand in shared memory: rows of 128 bytes with the 128-byte
 // swizzle, starting at a multiple of 1024 bytes.
 class MatrixDescriptor {
@@ -18,11 +21,17 @@ class MatrixDescriptor {
   QMM_DEVICE explicit MatrixDescriptor(const void* rows)
       : address_(SharedAddress(rows) >> 4 & 0x3FFF) {}
 
-  // One instruction multiplies 32 bytes of each row. This describes the `index`th such slice.
-  QMM_DEVICE uint64_t Slice(int index) const {
+  // Describes the operand `bytes` further on, by a single addition.
+  QMM_DEVICE uint64_t At(uint32_t bytes) const {
     constexpr uint64_t kEightRowStride = 1024 >> 4;
     constexpr uint64_t kSwizzle128 = 1;
-    return kSwizzle128 << 62 | kEightRowStride << 32 | (address_ + 2 * index);
+    return kSwizzle128 << 62 | kEightRowStride << 32 | (address_ + bytes / 16);
+  }
+
+  QMM_DEVICE MatrixDescriptor Skip(uint32_t count, uint32_t bytes_each) const {
+    MatrixDescriptor moved = *this;
+    moved.address_ += count * (bytes_each / 16);
+    return moved;
   }
 
  private:
