@@ -21,6 +21,21 @@
 //
 // A client that gives up on a call sets `cancelled`, and leaves the slot and the call's tensors
 // alone until it is answered. Once the channel's OpenRegion call has ended, no answer need come.
+//
+// On a channel opened with `gpu_caller`, a GPU's stream makes the calls. All that a stream can do
+// is store a word and wait for one, so it uses the slot's `state` in place of `posted`, and never
+// rings:
+//
+//  1. The stream stores the request's offset in `state`.
+//  2. The server, which polls such a channel for as long as it is open, replaces that with kTaken.
+//     When the call has ended, it writes the answer as above, and then kSucceeded or kFailed.
+//  3. The stream waits until the lowest bit of `state` or of `abandoned` is set. So the offset must
+//     be even, and a failure leaves the stream waiting.
+//  4. A thread of the client watches for failures and for a dead or frozen server. It may post the
+//     call again. Or it sets every bit of `abandoned`, which ends this wait and all later ones.
+//  5. The stream ORs `abandoned` into the outputs as it copies them, which turns them into NaN.
+//
+// A stream cannot read the shapes in an answer, so its outputs must fill their slices exactly.
 #pragma once
 
 #include <atomic>
@@ -47,12 +62,19 @@ struct ChannelSlot {
   std::atomic<uint32_t> sleeping;
   std::atomic<uint32_t> cancelled;
 
+  // These are for a GPU caller, which reads the first two as one 64-bit word.
+  enum State : uint32_t { kTaken = 0, kSucceeded = 1, kFailed = 2 };
+  std::atomic<uint32_t> state;      // a State, or the offset of a posted request
+  std::atomic<uint32_t> abandoned;  // the server never touches it
+  std::atomic<uint32_t> successes;  // a count, which tells one long call from many short ones
+
   alignas(64) std::atomic<uint32_t> answer_bytes;
   char answer[16384 - 68];
 };
 
 static_assert(sizeof(ChannelHeader) == 512 && offsetof(ChannelHeader, posted) == 256);
 static_assert(sizeof(ChannelSlot) == 16384 && offsetof(ChannelSlot, answer) == 68);
+static_assert(offsetof(ChannelSlot, state) == 16);
 
 // Where the client's part of the region begins.
 constexpr size_t ChannelBytes(uint32_t slots) {

@@ -30,7 +30,8 @@ struct Api {
   std::string backend_name;
   std::string handoff_socket;  // empty unless memory may be shared
   // Makes a region a channel with some slots, for as long as the result lives.
-  std::function<absl::StatusOr<std::shared_ptr<void>>(std::shared_ptr<Region>, uint32_t slots)>
+  std::function<absl::StatusOr<std::shared_ptr<void>>(std::shared_ptr<Region>, uint32_t slots,
+                                                      bool gpu_caller)>
       open_channel;
   uint64_t server_id = RandomId();
 };
@@ -44,9 +45,9 @@ void ServeCompute(const Api& api, Method method, const Request& request, Caller 
 
 struct PreparedCall;
 
-// For a serialized TaggedCall from a channel, or the reason for refusing it. `respond` is
-// given OK, and a TaggedAnswer that fits a slot and has no splices. Unless the result is null, it
-// can be served again once this call is answered, until any weights or region are removed.
+// For a serialized TaggedCall from a channel, or the reason for refusing it. Whatever its status,
+// `respond` is given a TaggedAnswer that fits a slot and has no splices. Unless the result is null,
+// it can be served again once this call is answered, until any weights or region are removed.
 std::shared_ptr<PreparedCall> ServeOnChannel(const Api& api,
                                              const absl::StatusOr<std::string_view>& request,
                                              Caller caller, Respond respond);

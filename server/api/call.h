@@ -20,6 +20,7 @@ struct Caller {
   // If given, the server keeps it at the pinned bytes of this caller's unanswered calls.
   std::atomic<int64_t>* queued_bytes = nullptr;
   bool local = false;  // on this host; only OpenRegion and GetServerInfo read it
+  bool gpu = false;    // a GPU's stream, on a channel
   Duration spin{};     // as in Job
 };
 
@@ -30,7 +31,8 @@ inline TimePoint DeadlineAfter(TimePoint start, uint64_t timeout_micros) {
   return start + std::chrono::microseconds(std::min(timeout_micros, kLongest));
 }
 
-// Called once, on any thread. The reply is empty unless the status is OK.
+// Called once, on any thread. The reply is empty unless the status is OK, or the call is a
+// channel's.
 using Respond = std::function<void(const absl::Status&, Reply)>;
 
 class Call {

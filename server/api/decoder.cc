@@ -55,6 +55,10 @@ absl::StatusOr<SlotId> Decoder::Output(const std::string& field, const v1::Regio
   if (std::cmp_less(slice->size(), bytes)) {
     return Invalid(field + ".size", "expected at least ", bytes, " bytes, got ", slice->size());
   }
+  if (std::cmp_greater(slice->size(), bytes)) {
+    sources.exact_outputs =
+        Invalid(field + ".size", "expected exactly ", bytes, " bytes, got ", slice->size());
+  }
   v1::RegionSlice& written = *response.mutable_slice();
   written.set_region(slice->region());
   written.set_offset(slice->offset());

@@ -27,6 +27,7 @@ struct BufferSources {
   std::vector<SlotId> inline_outputs;            // in the order of the response's placeholders
   std::vector<Buffer> shared;                    // by slot, as Placement takes them
   std::vector<std::shared_ptr<Region>> regions;  // that those lie in
+  absl::Status exact_outputs;                    // an error if an output is shorter than its slice
 };
 
 // Copies the inline inputs into their bound buffers. Their extents count from `offset` in

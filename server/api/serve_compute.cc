@@ -39,6 +39,8 @@ class ComputeJob final : public Job, public std::enable_shared_from_this<Compute
     admitted.ok() ? PlaceAndSubmit(request, offset, /*may_allocate=*/false) : Finish(admitted);
   }
 
+  const Caller& caller() const { return call_.caller; }
+
  private:
   // What the reply keeps until it has been sent.
   struct ReplyMemory {
@@ -98,7 +100,7 @@ class ComputeJob final : public Job, public std::enable_shared_from_this<Compute
     call_.record.encode = Clock::now() - finished;
     CountQueued(0);
     call_.Record(status);
-    call_.Send(transport_ == Transport::kUnary ? status : absl::OkStatus(), std::move(reply));
+    call_.Send(transport_ == Transport::kStream ? absl::OkStatus() : status, std::move(reply));
   }
 
   Reply Encode(const JobStats& stats) {
@@ -145,11 +147,12 @@ class ComputeJob final : public Job, public std::enable_shared_from_this<Compute
   int64_t queued_bytes_ = 0;  // this job's part of the caller's count
 };
 
-absl::Status PrepareForChannel(const Api& api, std::string_view request, const Liveness& liveness,
+absl::Status PrepareForChannel(const Api& api, std::string_view request, const Caller& caller,
                                PreparedCall& prepared) {
   const ArenaMessage<v1::TaggedCall> envelope;
   QMM_RETURN_IF_ERROR(ParseSkeleton(Rope(request), *envelope));
-  QMM_RETURN_IF_ERROR(prepared.Decode(api, *envelope, liveness));
+  QMM_RETURN_IF_ERROR(prepared.Decode(api, *envelope, caller.liveness));
+  if (caller.gpu) QMM_RETURN_IF_ERROR(prepared.sources.exact_outputs);
   for (const BufferSources::InlineInput& input : prepared.sources.inline_inputs) {
     if (input.bytes.size > 0) return Invalid(input.field, "expected a slice, on a channel");
   }
@@ -185,7 +188,7 @@ std::shared_ptr<PreparedCall> ServeOnChannel(const Api& api,
   const auto job = std::make_shared<ComputeJob>(api, Transport::kChannel, prepared,
                                                 std::move(caller), std::move(respond));
   const absl::Status decoded =
-      request.ok() ? PrepareForChannel(api, *request, job->liveness, *prepared) : request.status();
+      request.ok() ? PrepareForChannel(api, *request, job->caller(), *prepared) : request.status();
   job->Start(decoded);
   // What a plugin's operation plans may depend on more than its request and its weights.
   return decoded.ok() && prepared->method != Method::kRunOp ? prepared : nullptr;

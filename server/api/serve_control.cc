@@ -102,7 +102,7 @@ absl::Status CheckChannel(const v1::OpenRegionRequest& request) {
 
 // The reply's owner keeps the region open, and its channel if it has slots.
 absl::StatusOr<Reply> DescribeRegion(const Api& api, const std::shared_ptr<Region>& region,
-                                     uint32_t channel_slots) {
+                                     const v1::OpenRegionRequest& request) {
   struct Open {
     std::shared_ptr<void> region;
     std::shared_ptr<void> channel;
@@ -110,11 +110,13 @@ absl::StatusOr<Reply> DescribeRegion(const Api& api, const std::shared_ptr<Regio
   const auto open = std::make_shared<Open>();
   open->region = {&api.engine.regions,
                   [handle = region->handle()](RegionTable* regions) { regions->Remove(handle); }};
-  if (channel_slots > 0) {
-    QMM_ASSIGN_OR_RETURN(open->channel, api.open_channel(region, channel_slots));
+  if (request.channel_slots() > 0) {
+    QMM_ASSIGN_OR_RETURN(open->channel,
+                         api.open_channel(region, request.channel_slots(), request.gpu_caller()));
   }
   v1::OpenRegionResponse response;
-  response.set_channel_slots(channel_slots);
+  response.set_channel_slots(request.channel_slots());
+  response.set_gpu_caller(request.gpu_caller());
   response.set_region(region->handle());
   if (region->buffer().memory == Memory::kDevice) {
     const BackendInfo& backend = api.engine.backend.info();
@@ -143,7 +145,11 @@ absl::StatusOr<Reply> OpenRegion(const Api& api, const Rope& bytes, bool local) 
     return Invalid("kind", "expected HOST or DEVICE, got ", static_cast<int>(request.kind()));
   }
   if (request.size() == 0) return Invalid("size", "expected at least 1 byte");
-  if (request.channel_slots() > 0) QMM_RETURN_IF_ERROR(CheckChannel(request));
+  if (request.channel_slots() > 0) {
+    QMM_RETURN_IF_ERROR(CheckChannel(request));
+  } else if (request.gpu_caller()) {
+    return Invalid("gpu_caller", "expected channel_slots with it");
+  }
   if (device && !SharesDeviceMemory(api.engine.backend.info())) {
     return absl::UnimplementedError("kind: this back end has no device memory to share");
   }
@@ -151,7 +157,7 @@ absl::StatusOr<Reply> OpenRegion(const Api& api, const Rope& bytes, bool local) 
   QMM_ASSIGN_OR_RETURN(
       const std::shared_ptr<Region> region,
       api.engine.regions.Open(device ? Memory::kDevice : Memory::kPinned, request.size()));
-  return DescribeRegion(api, region, request.channel_slots());
+  return DescribeRegion(api, region, request);
 }
 
 absl::StatusOr<Reply> Answer(const Api& api, const Call& call, const Rope& request) {

@@ -21,15 +21,17 @@ constexpr std::chrono::seconds kLongestSleep(1);
 
 }  // namespace
 
-Channel::Channel(ChannelContext& context, std::shared_ptr<Region> region, uint32_t slots)
+Channel::Channel(ChannelContext& context, std::shared_ptr<Region> region, uint32_t slots,
+                 bool gpu_caller)
     : context_(context),
       region_(std::move(region)),
       header_(HeaderOf(region_->buffer().data)),
+      gpu_caller_(gpu_caller),
       slots_(slots) {}
 
 void Channel::Poll() {
   for (uint32_t slot = 0; slot < slots_.size(); ++slot) {
-    if (header_.posted[slot] == 0 || slots_[slot].busy) continue;
+    if (!IsPosted(PostOf(slot)) || slots_[slot].busy) continue;
     const std::lock_guard lock(mutex_);
     Take(slot);
   }
@@ -76,28 +78,36 @@ bool Channel::idle() {
   return std::ranges::none_of(slots_, [](const SlotState& state) { return state.busy.load(); });
 }
 
-void Channel::Answer(uint32_t slot, std::string_view answer) {
+std::atomic<uint32_t>& Channel::PostOf(uint32_t slot) const {
+  return gpu_caller_ ? SlotOf(&header_, slot).state : header_.posted[slot];
+}
+
+void Channel::Answer(uint32_t slot, bool succeeded, std::string_view answer) {
   ChannelSlot& shared = SlotOf(&header_, slot);
   std::memcpy(shared.answer, answer.data(), answer.size());
   slots_[slot].busy = false;
   shared.answer_bytes = answer.size();
   if (shared.sleeping != 0) FutexWake(shared.answer_bytes);
+  if (!gpu_caller_) return;
+  if (succeeded) ++shared.successes;
+  shared.state = succeeded ? ChannelSlot::kSucceeded : ChannelSlot::kFailed;
 }
 
 void Channel::Take(uint32_t slot) {
   SlotState& state = slots_[slot];
   if (closed_ || state.busy) return;
-  const uint32_t offset = header_.posted[slot].exchange(0);
-  if (offset == 0) return;
+  uint32_t offset = PostOf(slot);
+  if (!IsPosted(offset) || !PostOf(slot).compare_exchange_strong(offset, 0)) return;
   state.busy = true;
   state.cancelled = false;
   called_ = true;
 
   Caller caller = {.liveness = {DeadlineAfter(Clock::now(), SlotOf(&header_, slot).timeout_micros),
                                 {shared_from_this(), &state.cancelled}},
+                   .gpu = gpu_caller_,
                    .spin = context_.spin};
-  Respond respond = [this, slot](const absl::Status& /*ok*/, const Reply& reply) {
-    Answer(slot, reply.text);
+  Respond respond = [this, slot](const absl::Status& status, const Reply& reply) {
+    Answer(slot, status.ok(), reply.text);
   };
   const absl::StatusOr<std::string_view> request =
       context_.draining ? ShuttingDown() : CopyRequest(offset);

@@ -30,7 +30,7 @@ struct ChannelContext {
 class Channel : public std::enable_shared_from_this<Channel> {
  public:
   // The region is large enough for the slots.
-  Channel(ChannelContext& context, std::shared_ptr<Region> region, uint32_t slots);
+  Channel(ChannelContext& context, std::shared_ptr<Region> region, uint32_t slots, bool gpu_caller);
 
   // Starts the calls that are posted.
   void Poll();
@@ -47,6 +47,8 @@ class Channel : public std::enable_shared_from_this<Channel> {
   void Close();
   // Whether it has no unanswered call.
   bool idle();
+  // Whether its caller cannot ring, so that someone has to Poll unasked.
+  bool needs_polling() const { return gpu_caller_ && !closed_; }
 
  private:
   struct KeptPlan {
@@ -61,7 +63,10 @@ class Channel : public std::enable_shared_from_this<Channel> {
     std::unordered_map<std::string, KeptPlan> plans;
   };
 
-  void Answer(uint32_t slot, std::string_view answer);
+  // The word in which the client posts a slot's calls.
+  std::atomic<uint32_t>& PostOf(uint32_t slot) const;
+  bool IsPosted(uint32_t word) const { return word > (gpu_caller_ ? ChannelSlot::kFailed : 0u); }
+  void Answer(uint32_t slot, bool succeeded, std::string_view answer);
 
   // These need the lock.
   void Take(uint32_t slot);
@@ -73,6 +78,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   ChannelContext& context_;
   const std::shared_ptr<Region> region_;
   ChannelHeader& header_;
+  const bool gpu_caller_;
   std::atomic<bool> closed_ = false;
 
   std::mutex mutex_;  // guards the rest, apart from the slots' atomics

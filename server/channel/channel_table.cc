@@ -46,14 +46,18 @@ ChannelTable::~ChannelTable() {
 }
 
 absl::StatusOr<std::shared_ptr<void>> ChannelTable::Open(std::shared_ptr<Region> region,
-                                                         uint32_t slots) {
-  const auto channel = std::make_shared<Channel>(context_, std::move(region), slots);
+                                                         uint32_t slots, bool gpu_caller) {
+  const auto channel = std::make_shared<Channel>(context_, std::move(region), slots, gpu_caller);
   const std::lock_guard lock(mutex_);
   if (entries_.size() >= kMaxChannels) {
     return absl::ResourceExhaustedError(absl::StrCat("channel_slots: the server has its limit of ",
                                                      kMaxChannels, " channels open"));
   }
   try {
+    if (gpu_caller && !polling_) {
+      poller_ = std::async(std::launch::async, &ChannelTable::PollGpuCallers, this);
+      polling_ = true;
+    }
     entries_.push_back(
         {channel, std::async(std::launch::async, &Channel::AnswerDoorbell, channel.get())});
   } catch (const std::system_error& error) {
@@ -94,6 +98,23 @@ std::vector<std::shared_ptr<Channel>> ChannelTable::List() {
   std::vector<std::shared_ptr<Channel>> channels(entries_.size());
   std::ranges::transform(entries_, channels.begin(), &Entry::channel);
   return channels;
+}
+
+void ChannelTable::PollGpuCallers() {
+  // This is about the longest that a GPU caller's first call waits. A worker finds the next ones.
+  constexpr std::chrono::microseconds kNap(50);
+  for (std::vector<std::shared_ptr<Channel>> channels;; std::this_thread::sleep_for(kNap)) {
+    {
+      const std::lock_guard lock(mutex_);
+      for (const Entry& entry : entries_) {
+        if (entry.channel->needs_polling()) channels.push_back(entry.channel);
+      }
+      polling_ = !channels.empty();
+      if (!polling_) return;
+    }
+    for (const auto& channel : channels) channel->Poll();
+    channels.clear();
+  }
 }
 
 void ChannelTable::NoteChange() {

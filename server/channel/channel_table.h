@@ -1,6 +1,7 @@
-// The open channels, and the two ways in which their calls are noticed. While calls come quickly, a
+// The open channels, and the ways in which their calls are noticed. While calls come quickly, a
 // stream worker polls every channel between its batches, so a call is found and run on one thread.
-// Otherwise the client rings, which wakes a thread that the channel has for this.
+// Otherwise the client rings, which wakes a thread that the channel has for this. A GPU cannot
+// ring, so while any channel has a GPU caller, one more thread polls those between naps.
 #pragma once
 
 #include <atomic>
@@ -28,7 +29,8 @@ class ChannelTable {
   ~ChannelTable();
 
   // The channel closes when the result goes.
-  absl::StatusOr<std::shared_ptr<void>> Open(std::shared_ptr<Region> region, uint32_t slots);
+  absl::StatusOr<std::shared_ptr<void>> Open(std::shared_ptr<Region> region, uint32_t slots,
+                                             bool gpu_caller);
   std::unique_ptr<ChannelWatch> StartWatch();
 
   // Call it twenty times a second. It does not wait for the device.
@@ -45,7 +47,8 @@ class ChannelTable {
   };
 
   std::vector<std::shared_ptr<Channel>> List();
-  void NoteChange();  // needs the lock
+  void PollGpuCallers();  // until there are none
+  void NoteChange();      // needs the lock
 
   const Duration spin_;
   const int cpus_;
@@ -53,6 +56,8 @@ class ChannelTable {
   std::atomic<uint64_t> changes_ = 0;  // to the set of channels
   std::mutex mutex_;
   std::vector<Entry> entries_;  // guarded by mutex_
+  bool polling_ = false;        // likewise
+  std::future<void> poller_;    // likewise
 };
 
 }  // namespace qmm::server

@@ -12,6 +12,7 @@ from harness import Region, wait_until
 WATCHED, DOORBELL, POSTED = 0, 64, 256
 HEADER_BYTES, SLOT_BYTES = 512, 16384
 TIMEOUT_MICROS, CANCELLED, ANSWER_BYTES, ANSWER = 0, 12, 64, 68
+STATE, SUCCESSES, SUCCEEDED, FAILED = 16, 24, 1, 2
 SIZE = 2 << 20
 REQUESTS = 3 << 19  # where this client keeps a request for each slot
 TENSORS = 5 << 18
@@ -29,8 +30,8 @@ def serialized(**call):
 
 
 class Channel(Region):
-    def __init__(self, client, slots=2, size=SIZE, kind="HOST"):
-        super().__init__(client, kind, size, channel_slots=slots)
+    def __init__(self, client, slots=2, size=SIZE, kind="HOST", **fields):
+        super().__init__(client, kind, size, channel_slots=slots, **fields)
         self.words = memoryview(self.memory).cast("I")
 
     def close(self):
@@ -54,7 +55,8 @@ class Channel(Region):
         struct.pack_into("<Q", self.memory, 4 * self._word(slot, TIMEOUT_MICROS), timeout_micros)
         self.words[self._word(slot, CANCELLED)] = 0
         self.words[self._word(slot, ANSWER_BYTES)] = 0
-        self.words[POSTED // 4 + slot] = offset
+        post = self._word(slot, STATE) if self.info.gpu_caller else POSTED // 4 + slot
+        self.words[post] = offset
         if ring:
             self.ring()
 
@@ -72,3 +74,10 @@ class Channel(Region):
     def run(self, **call):
         self.post(serialized(**call))
         return self.answer()
+
+    def run_as_gpu(self, **call):
+        """Returns the state in which the call leaves the slot, and the count of successes."""
+        self.post(serialized(**call), ring=False)
+        state = self._word(0, STATE)
+        wait_until(lambda: self.words[state] in (SUCCEEDED, FAILED))
+        return self.words[state], self.words[self._word(0, SUCCESSES)]

@@ -10,7 +10,17 @@ import grpc
 import numpy as np
 import pytest
 import wire
-from channel_client import HEADER_BYTES, SIZE, SLOT_BYTES, TENSORS, WATCHED, Channel, serialized
+from channel_client import (
+    FAILED,
+    HEADER_BYTES,
+    SIZE,
+    SLOT_BYTES,
+    SUCCEEDED,
+    TENSORS,
+    WATCHED,
+    Channel,
+    serialized,
+)
 from harness import F32, HOLD, Region, fails, ones, product, sums, wait_until
 
 X = np.random.default_rng(3).standard_normal((20, 48)).astype(F32)
@@ -162,6 +172,23 @@ def test_a_watching_server_needs_no_ring_and_says_when_it_stops(start):
     wait_until(lambda: not channel.words[WATCHED])
 
 
+def test_a_gpu_caller_never_rings_and_is_released_only_by_success(own):
+    for _ in range(2):  # the server stops polling in between
+        channel = Channel(own.client, gpu_caller=True)
+        assert channel.info.gpu_caller
+        for value in (1, 2):
+            time.sleep(0.05)  # by when no worker watches
+            request = shared_product(channel, value)
+            assert channel.run_as_gpu(scaled_gemm=request) == (SUCCEEDED, value)
+            assert sums_in(channel, channel.answer()) == {16 * value}
+        roomy = request | {"output": channel.slice(TENSORS + 256, 32)}
+        assert channel.run_as_gpu(scaled_gemm=roomy) == (FAILED, 2)
+        refused(channel.answer(), "INVALID_ARGUMENT", "output.size: expected exactly 16 bytes")
+        channel.close()
+        own.wait_for("qmm_channels", 0)
+    fails("INVALID_ARGUMENT", "channel_slots", Channel, own.client, slots=0, gpu_caller=True)
+
+
 def test_no_thread_polls_for_idle_channels(own):
     channels = [Channel(own.client) for _ in range(4)]
     for channel in channels:
@@ -241,8 +268,9 @@ def test_channels_are_checked_and_limited(start):
     server.wait_for("qmm_region_bytes", 0)
 
 
-def test_a_client_that_scribbles_on_its_channel_harms_only_itself(own):
-    vandal, honest = Channel(own.client, slots=8), Channel(own.client)
+@pytest.mark.parametrize("gpu_caller", [False, True])
+def test_a_client_that_scribbles_on_its_channel_harms_only_itself(own, gpu_caller):
+    vandal, honest = Channel(own.client, slots=8, gpu_caller=gpu_caller), Channel(own.client)
     valid = serialized(scaled_gemm=shared_product(vandal, 1))
     rng = random.Random(int(os.environ.get("QMM_FUZZ_SEED", "1")))
     for round_ in range(int(os.environ.get("QMM_FUZZ_RUNS", "100"))):
