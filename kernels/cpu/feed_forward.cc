@@ -104,18 +104,36 @@ void FeedForwardRunner::RunPass(std::span<const int> rows) {
   up_products_.Reserve(rows.size() * up_stride_ * sizeof(float));
   outputs_.resize(rows.size());
 
-  StoreInputs(rows);
   const bool separate_gate = layer_->formula.gate_packing == GatePacking::kSeparate;
   groups_.clear();
   if (separate_gate) AddGroups(rows, &Expert::gate, 0);
   AddGroups(rows, &Expert::up, separate_gate ? layer_->hidden_cols : 0);
   std::ranges::sort(groups_, {}, &Group::first_row);
-  multiplier_.Run(operands_, groups_, outputs_);
-
-  StoreHiddenRows(rows);
+  up_tasks_.Assign(groups_);
   groups_.clear();
   AddGroups(rows, &Expert::down, 0);
-  multiplier_.Run(operands_, groups_, outputs_);
+  down_tasks_.Assign(groups_);
+
+  StoreInputs(rows);
+  multiplier_.Run(operands_, up_tasks_, outputs_, &down_tasks_);
+  StoreHiddenRows(rows);
+  multiplier_.Run(operands_, down_tasks_, outputs_);
+}
+
+// A row takes the work of converting `cost` elements. If the product that comes next needs all the
+// threads anyway, even a few rows are spread over them, and those left without one prefetch
+// weights.
+void FeedForwardRunner::ForEachOperandRow(int64_t cost, const TaskList& next, RowBody body) {
+  const int64_t rows = operands_.rows();
+  const int threads = next.size() >= pool_.threads() ? pool_.threads() : 1;
+  const int64_t step = std::min(RowsPerTask(cost), CeilDiv(rows, threads));
+  const auto store = [&](int64_t task, int thread) {
+    for (int64_t row = task * step; row < std::min((task + 1) * step, rows); ++row) {
+      body(row, row > task * step, thread);
+    }
+  };
+  const auto upcoming = [&](int thread) { return next.FirstWeights(thread); };
+  pool_.ParallelFor(CeilDiv(rows, step), store, {.upcoming = upcoming});
 }
 
 void FeedForwardRunner::StoreInputs(std::span<const int> rows) {
@@ -124,7 +142,7 @@ void FeedForwardRunner::StoreInputs(std::span<const int> rows) {
   const auto options_of = [&](const Choice& choice) -> const QuantizeOptions& {
     return layer_->experts[choice.expert].up.activations;
   };
-  ForEachRow(pool_, std::ssize(rows), cols, [&](int64_t row, int thread) {
+  ForEachOperandRow(cols, up_tasks_, [&](int64_t row, bool follows, int thread) {
     outputs_[row] = {reinterpret_cast<uint8_t*>(UpProducts(row)), DType::kF32};
     const Choice& choice = choices_[rows[row]];
     const Token& token = tokens_[choice.token];
@@ -141,8 +159,8 @@ void FeedForwardRunner::StoreInputs(std::span<const int> rows) {
       }
       return StoreOperand(row, weighted, options_of(choice), thread);
     }
-    // A lone token is quantized once for all its experts.
-    if (row % RowsPerTask(cols) > 0) {
+    // A thread quantizes a lone token once for all its experts.
+    if (follows) {
       const Choice& previous = choices_[rows[row - 1]];
       if (previous.token == choice.token && options_of(previous) == options_of(choice)) {
         return operands_.Copy(row, row - 1);
@@ -155,7 +173,8 @@ void FeedForwardRunner::StoreInputs(std::span<const int> rows) {
 void FeedForwardRunner::StoreHiddenRows(std::span<const int> rows) {
   const int64_t cols = layer_->hidden_cols;
   operands_.Reset(std::ssize(rows), cols, Packed(layer_->experts[0].down)->kernels().gain);
-  ForEachRow(pool_, std::ssize(rows), kActivationCost * cols, [&](int64_t row, int thread) {
+  const int64_t cost = kActivationCost * cols;
+  ForEachOperandRow(cost, down_tasks_, [&](int64_t row, bool /*follows*/, int thread) {
     const Choice& choice = choices_[rows[row]];
     const Matrix hidden = ScratchRow(thread, cols);
     kernels_.layer.activate(layer_->formula, UpProducts(row), cols,

@@ -45,7 +45,9 @@ class FeedForwardRunner {
         pool_(pool),
         operands_(operands),
         multiplier_(multiplier),
-        limits_(limits) {}
+        limits_(limits),
+        up_tasks_(kernels, pool.threads()),
+        down_tasks_(kernels, pool.threads()) {}
 
   // Throws std::bad_alloc.
   void Run(const LayerSource& layer, std::span<const FeedForwardSegment> segments);
@@ -63,9 +65,13 @@ class FeedForwardRunner {
     float weight;
   };
 
+  // `follows` says that the same thread has just done the row before.
+  using RowBody = absl::FunctionRef<void(int64_t row, bool follows, int thread)>;
+
   void RunWave();
   void Route();
   void RunPass(std::span<const int> rows);
+  void ForEachOperandRow(int64_t cost, const TaskList& next, RowBody body);
   void StoreInputs(std::span<const int> rows);
   void StoreHiddenRows(std::span<const int> rows);
   void StoreOperand(int64_t row, const Matrix& dense, const QuantizeOptions& options, int thread);
@@ -103,6 +109,8 @@ class FeedForwardRunner {
 
   // The current pass.
   std::vector<Group> groups_;
+  TaskList up_tasks_;  // and the gate's
+  TaskList down_tasks_;
   std::vector<OutputRow> outputs_;
   AlignedBuffer up_products_;  // float32; a separate gate's come before the up matrix's
 };

@@ -69,7 +69,8 @@ void GemmRunner::RunWave(const PackedWeights& weights, std::span<const GemmSegme
     outputs_[row] = {ValueAddress(output, index, 0), output.dtype, bias ? &*bias : nullptr};
   });
   const Group group = {&weights, 0, rows};
-  multiplier_.Run(operands_, {&group, 1}, outputs_);
+  tasks_.Assign({&group, 1});
+  multiplier_.Run(operands_, tasks_, outputs_);
 
   for (int64_t row = 0; row < rows; ++row) {
     if (operands_.in_safe_range(row)) continue;

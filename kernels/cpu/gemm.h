@@ -21,7 +21,8 @@ class GemmRunner {
         pool_(pool),
         operands_(operands),
         multiplier_(multiplier),
-        quantizer_(kernels.convert, pool) {}
+        quantizer_(kernels.convert, pool),
+        tasks_(kernels, pool.threads()) {}
 
   // Throws std::bad_alloc.
   void Run(const GemmBatch& batch);
@@ -40,6 +41,7 @@ class GemmRunner {
   Operands& operands_;
   Multiplier& multiplier_;
   Quantizer quantizer_;
+  TaskList tasks_;
 
   // Each segment's `a`, quantized if it asked for that. The next call may use them again.
   std::vector<Matrix> activations_;

@@ -17,42 +17,26 @@ struct Multiplier::Workspace {
   float totals[kAmxShape.bundle_strips * kMaxTaskRows * kMaxStripCols];  // by strip, then by row
 };
 
-const KernelShape& Multiplier::ShapeFor(const PackedWeights& weights) const {
-  return weights.uses_amx() ? kAmxShape : kernels_.gemm.shape;
-}
-
-void Multiplier::Run(const Operands& operands, std::span<const Group> groups,
-                     std::span<const OutputRow> outputs) {
+void Multiplier::Run(const Operands& operands, const TaskList& tasks,
+                     std::span<const OutputRow> outputs, const TaskList* next) {
   workspaces_.Reserve(pool_.threads() * sizeof(Workspace));
-  int64_t all_rows = 0;
-  for (const Group& group : groups) all_rows += group.rows;
-  int64_t tasks = 0;
-  tiled_.clear();
-  for (const auto& [weights, first_row, rows, first_output_col] : groups) {
-    const Tiling tiling = ChooseTiling(rows, weights->n(), weights->k(), ShapeFor(*weights),
-                                       pool_.threads(), static_cast<double>(rows) / all_rows);
-    tiled_.push_back({tiling, tasks += tiling.tasks()});
-  }
-
-  // Threads go through the same rows together, which keeps those rows in the shared cache.
-  pool_.ParallelFor(tasks, [&](int64_t task, int thread) {
-    const auto tiled = std::ranges::upper_bound(tiled_, task, {}, &TiledGroup::end_task);
-    const Group& group = groups[tiled - tiled_.begin()];
-    const Tiling& tiling = tiled->tiling;
-    const int64_t index = task - (tiled->end_task - tiling.tasks());
-    const int64_t row = index / tiling.strip_groups * tiling.rows;
-    const int rows = std::min<int64_t>(tiling.rows, group.rows - row);
-    const int64_t first_strip = index % tiling.strip_groups * tiling.strips;
-    const int64_t end = std::min(first_strip + tiling.strips, group.weights->strips());
-    const int step = StripsPerBundle(rows, ShapeFor(*group.weights));
+  const auto multiply = [&](int64_t index, int thread) {
+    const Task task = tasks[index];
     Workspace& workspace = workspaces_.as<Workspace>()[thread];
-    for (int64_t strip = first_strip; strip < end; strip += step) {
-      const int strips = std::min<int64_t>(step, end - strip);
-      const Bundle bundle = {operands, *group.weights, group.first_row + row, rows, strip, strips};
+    for (int64_t strip = task.first_strip; strip < task.end_strip; strip += task.bundle_strips) {
+      const int strips = std::min<int64_t>(task.bundle_strips, task.end_strip - strip);
+      const Bundle bundle = {operands, *task.group.weights, task.first_row, task.rows, strip,
+                             strips};
       Sum(bundle, workspace);
-      Write(bundle, workspace, outputs, group.first_output_col);
+      Write(bundle, workspace, outputs, task.group.first_output_col);
     }
-  });
+  };
+  const auto upcoming = [next](int thread) {
+    return next != nullptr ? next->FirstWeights(thread) : std::span<const uint8_t>();
+  };
+  // Without shares, threads go through the same rows together, which keeps those in the shared
+  // cache.
+  pool_.ParallelFor(tasks.size(), multiply, {.shares = tasks.memory_bound(), .upcoming = upcoming});
 }
 
 // All the strips use one span of the operands while it is in the second-level cache.

@@ -1,26 +1,17 @@
-// A grouped matrix product: ranges of operand rows, each times its own weights, in one parallel
-// loop. ScaledGemm has one group, and FeedForward has one for each expert's matrix.
+// Runs the tasks of a grouped matrix product in one parallel loop.
 #pragma once
 
 #include <cstdint>
 #include <span>
-#include <vector>
 
 #include "kernels/cpu/aligned_buffer.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/operands.h"
+#include "kernels/cpu/tasks.h"
 #include "kernels/cpu/thread_pool.h"
-#include "kernels/cpu/tiling.h"
 #include "kernels/cpu/weights.h"
 
 namespace qmm::cpu {
-
-struct Group {
-  const PackedWeights* weights;
-  int64_t first_row;
-  int64_t rows;
-  int64_t first_output_col = 0;
-};
 
 // Where the products of one operand row go.
 struct OutputRow {
@@ -34,17 +25,13 @@ class Multiplier {
  public:
   Multiplier(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
 
-  // `outputs` has an entry for each row of `operands`. Throws std::bad_alloc.
-  void Run(const Operands& operands, std::span<const Group> groups,
-           std::span<const OutputRow> outputs);
+  // `outputs` has an entry for each row of `operands`. A thread that runs out of tasks prefetches
+  // its first weights of `next`, if there is such a product. Throws std::bad_alloc.
+  void Run(const Operands& operands, const TaskList& tasks, std::span<const OutputRow> outputs,
+           const TaskList* next = nullptr);
 
  private:
   struct Workspace;
-
-  struct TiledGroup {
-    Tiling tiling;
-    int64_t end_task;  // the tasks of all groups are numbered in one sequence
-  };
 
   // Some operand rows times the neighbouring strips whose totals a workspace holds at once.
   struct Bundle {
@@ -56,7 +43,6 @@ class Multiplier {
     int strips;
   };
 
-  const KernelShape& ShapeFor(const PackedWeights& weights) const;
   void Sum(const Bundle& bundle, Workspace& workspace) const;
   void SumChunk(const Bundle& bundle, int64_t strip, int64_t chunk, Panel& panel,
                 float* sums) const;
@@ -65,7 +51,6 @@ class Multiplier {
 
   const Kernels& kernels_;
   ThreadPool& pool_;
-  std::vector<TiledGroup> tiled_;
   AlignedBuffer workspaces_;  // one for each thread
 };
 

@@ -2,9 +2,11 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <chrono>
 
 #include "hwy/cache_control.h"
+#include "kernels/cpu/kernels.h"
 
 namespace qmm::cpu {
 namespace {
@@ -12,14 +14,20 @@ namespace {
 // About what it costs to sleep and wake. Spinning this long bridges the gaps between a call's
 // loops.
 constexpr std::chrono::microseconds kSpinTime(50);
+// Few enough that a waiting thread still notices a change at once.
+constexpr size_t kPrefetchStep = 16 * kCacheLine;
 
 }  // namespace
 
-void ThreadPool::Signal::Await(absl::FunctionRef<bool()> ready) {
+void ThreadPool::Signal::Await(absl::FunctionRef<bool()> ready,
+                               std::span<const uint8_t> to_prefetch) {
   const auto give_up = std::chrono::steady_clock::now() + kSpinTime;
   do {
     if (ready()) return;
-    hwy::Pause();
+    if (to_prefetch.empty()) hwy::Pause();
+    const size_t step = std::min(kPrefetchStep, to_prefetch.size());
+    for (size_t i = 0; i < step; i += kCacheLine) __builtin_prefetch(&to_prefetch[i], 0, 2);
+    to_prefetch = to_prefetch.subspan(step);
   } while (std::chrono::steady_clock::now() < give_up);
 
   std::unique_lock lock(mutex_);
@@ -38,11 +46,18 @@ void ThreadPool::Signal::Wake(int64_t threads) {
   while (threads-- > 0) changed_.notify_one();
 }
 
-void ThreadPool::Loop::Run(int thread) {
-  for (int64_t index = next++; index < count; index = next++) body(index, thread);
+std::span<const uint8_t> ThreadPool::Loop::Run(int thread) const {
+  for (size_t i = 0; i < shares.size(); ++i) {
+    Share& share = shares[(thread + i) % shares.size()];
+    // Looking first spares the other threads a write to a share that is finished.
+    while (share.next.load(std::memory_order_relaxed) < share.end) {
+      if (const int64_t index = share.next++; index < share.end) body(index, thread);
+    }
+  }
+  return hints.upcoming ? (*hints.upcoming)(thread) : std::span<const uint8_t>();
 }
 
-ThreadPool::ThreadPool(int threads) {
+ThreadPool::ThreadPool(int threads) : shares_(threads) {
   try {
     for (int thread = 1; thread < threads; ++thread) {
       workers_.emplace_back(&ThreadPool::Work, this, thread);
@@ -61,33 +76,40 @@ void ThreadPool::Stop() {
   for (std::thread& worker : workers_) worker.join();
 }
 
-void ThreadPool::ParallelFor(int64_t count, Body body) {
-  Loop loop = {count, body};
-  if (count <= 1 || workers_.empty()) return loop.Run(0);
-
+void ThreadPool::ParallelFor(int64_t count, Body body, const Hints& hints) {
   std::unique_lock turn(turn_, std::defer_lock);
-  while (!turn.try_lock()) {
-    body(loop.next++, 0);
-    if (loop.next == count) return;
+  int64_t done = 0;
+  for (; count - done <= 1 || workers_.empty() || !turn.try_lock(); ++done) {
+    if (done >= count) return;
+    body(done, 0);
   }
-  const int64_t left = count - loop.next;
+
+  const int64_t left = count - done;
+  const int shares = hints.shares ? threads() : 1;
+  for (int i = 0; i < shares; ++i) {
+    shares_[i].next.store(done + FirstOfShare(left, i, shares), std::memory_order_relaxed);
+    shares_[i].end = done + FirstOfShare(left, i + 1, shares);
+  }
+  Loop loop = {body, hints, std::span(shares_).first(shares)};
   loop_ = &loop;
   ++loops_started_;
   started_.Wake(left - 1);
-  loop.Run(0);
+  const std::span<const uint8_t> upcoming = loop.Run(0);
   // A worker joins helpers_ before it reads loop_, so it is either waited for or finds null there.
   loop_ = nullptr;
-  finished_.Await([this] { return helpers_ == 0; });
+  finished_.Await([this] { return helpers_ == 0; }, upcoming);
 }
 
 void ThreadPool::Work(int thread) {
   pthread_setname_np(pthread_self(), "qmm-cpu");
+  std::span<const uint8_t> upcoming;  // may be freed meanwhile, which a prefetch does not mind
   for (uint64_t seen = 0;;) {
-    started_.Await([&] { return loops_started_ != seen || stopping_; });
+    started_.Await([&] { return loops_started_ != seen || stopping_; }, upcoming);
     if (stopping_) return;
     seen = loops_started_;
     ++helpers_;
-    if (Loop* loop = loop_) loop->Run(thread);
+    const Loop* loop = loop_;
+    upcoming = loop != nullptr ? loop->Run(thread) : std::span<const uint8_t>();
     if (--helpers_ == 0) finished_.Wake(1);
   }
 }

@@ -12,6 +12,8 @@ constexpr int64_t kMinWaveRows = 32;
 constexpr int64_t kMinSharedRows = 24;
 // In multiply-adds: some tens of microseconds, which is what it takes to wake a thread.
 constexpr int64_t kMinTaskWork = 1 << 17;
+// In a loop that wakes every thread anyway, a task need only outweigh its own overhead.
+constexpr int64_t kMinBusyTaskWork = 1 << 15;
 constexpr int kTasksPerThread = 4;
 
 }  // namespace
@@ -32,7 +34,9 @@ Tiling ChooseTiling(int64_t m, int64_t n, int64_t k, const KernelShape& shape, i
   const int64_t groups =
       std::max(CeilDiv(m, kMaxTaskRows), std::min(to_fill_threads, m / kMinSharedRows));
   const int64_t rows = std::min(m, RoundUp(CeilDiv(m, groups), shape.tile_rows));
-  const int64_t least_strips = CeilDiv(kMinTaskWork, rows * shape.strip_cols * k);
+  const bool busy = static_cast<double>(m) * n * k >= share * threads * kMinTaskWork;
+  const int64_t least_strips =
+      CeilDiv(busy ? kMinBusyTaskWork : kMinTaskWork, rows * shape.strip_cols * k);
   const int64_t bundle =
       std::min<int64_t>(StripsPerBundle(rows, shape), strips * CeilDiv(m, rows) / wanted_tasks);
   // Tasks of nearly equal width finish together.

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <fstream>
 #include <latch>
+#include <span>
 #include <string>
 #include <thread>
 #include <vector>
@@ -37,11 +38,46 @@ TEST(ThreadPool, VisitsEachIndexOnce) {
     ThreadPool pool(threads);
     EXPECT_EQ(pool.threads(), threads);
     for (int count = 0; count < 500; ++count) {
-      std::vector<int> visits(count);
-      pool.ParallelFor(count, [&](int64_t index, int /*thread*/) { ++visits[index]; });
-      ASSERT_EQ(std::ranges::count(visits, 1), count);
+      for (const bool shares : {false, true}) {
+        std::vector<int> visits(count);
+        pool.ParallelFor(count, [&](int64_t index, int /*thread*/) { ++visits[index]; }, {shares});
+        ASSERT_EQ(std::ranges::count(visits, 1), count);
+      }
     }
   }
+}
+
+TEST(ThreadPool, EachThreadStartsOnItsShareAndIsAskedWhatItReadsNext) {
+  ThreadPool pool(3);
+  std::vector<int64_t> firsts(3, -1);
+  std::vector<int> asked(3);
+  const std::vector<uint8_t> memory(5000);
+  std::latch everyone(3);
+  const auto body = [&](int64_t index, int thread) {
+    if (firsts[thread] >= 0) return;
+    firsts[thread] = index;
+    everyone.arrive_and_wait();
+  };
+  const auto upcoming = [&](int thread) {
+    ++asked[thread];
+    return std::span(memory);
+  };
+  pool.ParallelFor(10, body, {.shares = true, .upcoming = upcoming});
+  EXPECT_EQ(firsts, (std::vector<int64_t>{0, 3, 6}));
+  EXPECT_EQ(asked, std::vector(3, 1));
+}
+
+// The loop ends only if the thread that is not held up does all the other indices.
+TEST(ThreadPool, TheShareOfAThreadThatIsHeldUpGoesToTheOthers) {
+  ThreadPool pool(2);
+  std::vector<int> indices(2);
+  std::latch others(9);
+  const auto body = [&](int64_t index, int thread) {
+    ++indices[thread];
+    index == 0 ? others.wait() : others.count_down();
+  };
+  pool.ParallelFor(10, body, {.shares = true});
+  EXPECT_EQ(indices[0] + indices[1], 10);
 }
 
 TEST(ThreadPool, EachThreadHasItsOwnNumberAndTheCallerHasZero) {
@@ -93,7 +129,8 @@ TEST(ThreadPool, CallersShareIt) {
     caller = std::jthread([&] {
       for (int loop = 0; loop < kLoops; ++loop) {
         int64_t sums[3] = {};
-        pool.ParallelFor(101, [&](int64_t index, int thread) { sums[thread] += index; });
+        pool.ParallelFor(101, [&](int64_t index, int thread) { sums[thread] += index; },
+                         {.shares = loop % 2 == 0});
         right += sums[0] + sums[1] + sums[2] == 5050;
       }
     });

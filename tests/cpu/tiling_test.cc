@@ -47,6 +47,11 @@ TEST(Tiling, ASmallProductWakesNoThread) {
   EXPECT_GE(ChooseTiling(1, 4096, 4096, kAvx2, 16).tasks(), 64);
 }
 
+TEST(Tiling, ShortStripsAreSeparateTasksOnlyIfAllThreadsHaveWork) {
+  EXPECT_EQ(ChooseTiling(1, 2048, 768, kAmxShape, 16, /*share=*/0.125).strips, 1);
+  EXPECT_EQ(ChooseTiling(1, 2048, 768, kAmxShape, 16).strips, 3);
+}
+
 TEST(Tiling, OnlyAFewRowsSkipThePanel) {
   EXPECT_TRUE(MultipliesPacked(8, kAvx512));
   EXPECT_FALSE(MultipliesPacked(9, kAvx512));
