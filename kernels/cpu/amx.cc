@@ -94,6 +94,14 @@ class ScaledFp4 {
   const Words for_halves_;
 };
 
+// Prefetches as many bytes as one step has for one vector of columns, from further on in memory.
+template <Encoding kEncoding>
+HWY_INLINE void ReadAhead(const uint8_t* chunks, int step, int v) {
+  constexpr int kReadAhead = 4096;
+  constexpr int kShareBytes = Source<kEncoding>::kLayout.bytes() / (kChunkSteps * kStripVectors);
+  Prefetch<kShareBytes>(chunks + kReadAhead + (step * kStripVectors + v) * kShareBytes);
+}
+
 // Decodes one step of the span's weights for one vector of columns, and passes each of its 16 words
 // to `use`, with the word's index.
 template <Encoding kEncoding, typename Use>
@@ -102,9 +110,7 @@ HWY_INLINE void DecodeWords(const uint8_t* chunks, int step, int v, Use use) {
   constexpr ChunkLayout kLayout = Packed::kLayout;
   constexpr int kBlock = std::min(Packed::kBlock, kDepthStep);
   constexpr int kLoadDepth = 2 * Packed::kWords;  // the values of K in one vector of codes
-  constexpr int kShareBytes = kLayout.bytes() / (kChunkSteps * kStripVectors);
-  constexpr int kReadAhead = 4096;
-  Prefetch<kShareBytes>(chunks + kReadAhead + (step * kStripVectors + v) * kShareBytes);
+  ReadAhead<kEncoding>(chunks, step, v);
 
   const Packed weights = {chunks + step / kChunkSteps * kLayout.bytes()};
   HWY_UNROLL(2)
@@ -189,16 +195,86 @@ HWY_INLINE void AddScaledChunk(const AmxSpan& span, int chunk, int first_row, in
   }
 }
 
+// A span of one row as float32. Each step has its even values of K, and then its odd ones.
+using RowOperands = float[kSpanChunks * kChunkSteps][2][kLanes];
+
+// Whether every value is zero or so near to one that no sum of a span's products with MXFP4 weights
+// can overflow or be subnormal, either with the weights' scales or without them.
+HWY_INLINE bool AreModerate(const RowOperands& operands, int steps) {
+  // The other 16 bits cover an operand's last place, the codes' range and the length of a span.
+  constexpr int kExponents = 128 - kAmxScaleExponents - 16;
+  auto moderate = hn::FirstN(kF32, kLanes);
+  for (int step = 0; step < steps; ++step) {
+    for (const float* values : operands[step]) {
+      const Floats x = hn::Abs(hn::Load(kF32, values));
+      const auto in_range = hn::And(hn::Ge(x, hn::Set(kF32, Pow2(-kExponents))),
+                                    hn::Le(x, hn::Set(kF32, Pow2(kExponents))));
+      moderate = hn::And(moderate, hn::Or(in_range, hn::Eq(x, hn::Zero(kF32))));
+    }
+  }
+  return hn::AllTrue(kF32, moderate);
+}
+
+// The value of each lane's code number `nibble`. A load from a later byte does most of the
+// shifting, which leaves the vector units free. It stays within the strip, whose scales follow its
+// codes.
+HWY_INLINE Floats Fp4Values(const uint8_t* codes, int nibble) {
+  constexpr int kNibblesPerLoad = 2;
+  const int shift = nibble % kNibblesPerLoad;
+  Bytes loaded = hn::LoadU(kU8, codes + (nibble - shift) / 2);
+  asm("" : "+v"(loaded.raw));  // GCC would repeat the load, which spans two lines, for each shift
+  return Float32Arithmetic::Fp4::Word(loaded, shift);
+}
+
+// MultiplyOneRow for operands that AreModerate. A power of two then changes no rounding, so a scale
+// can multiply a step's sum in place of its weights, and a code is decoded by a single lookup.
+HWY_INLINE void MultiplyModerateRow(const AmxSpan& span, const RowOperands& operands) {
+  using Packed = Source<Encoding::kMxFp4>;
+  constexpr int kLoads = kTileRows / Packed::kWords;
+  static_assert(Packed::kBlock == kDepthStep && kLoads == kStripVectors);
+  Floats sums[kStripVectors];
+  for (Floats& sum : sums) sum = hn::Zero(kF32);
+  for (int step = 0; step < span.depth / kDepthStep; ++step) {
+    const Packed weights = {span.chunks + step / kChunkSteps * Packed::kLayout.bytes()};
+    const int block = step % kChunkSteps;
+    Floats even[kStripVectors];
+    Floats odd[kStripVectors];
+    for (int v = 0; v < kStripVectors; ++v) even[v] = odd[v] = hn::Zero(kF32);
+    for (int load = 0; load < kLoads; ++load) {
+      ReadAhead<Encoding::kMxFp4>(span.chunks, step, load);
+      HWY_UNROLL(4)
+      for (int i = 0; i < Packed::kWords; ++i) {
+        const Floats a_even = hn::Set(kF32, operands[step][0][load * Packed::kWords + i]);
+        const Floats a_odd = hn::Set(kF32, operands[step][1][load * Packed::kWords + i]);
+        HWY_UNROLL(4)
+        for (int v = 0; v < kStripVectors; ++v) {
+          // A lane has the codes of four even values of K, and then those of the odd ones.
+          const uint8_t* codes = weights.CodesAt(block * kLoads + load, v);
+          even[v] = hn::MulAdd(a_even, Fp4Values(codes, i), even[v]);
+          odd[v] = hn::MulAdd(a_odd, Fp4Values(codes, 4 + i), odd[v]);
+        }
+      }
+    }
+    for (int v = 0; v < kStripVectors; ++v) {
+      sums[v] = hn::MulAdd(hn::Add(even[v], odd[v]), weights.Scale(block, v), sums[v]);
+    }
+  }
+  for (int v = 0; v < kStripVectors; ++v) hn::Store(sums[v], kF32, span.sums + v * kLanes);
+}
+
 // One row needs no tiles, and reads its weights faster without them. This does what Intel's manual
 // defines TDPBF16PS to do, operation for operation, so the row has the bits that tiles give it.
 template <Encoding kEncoding>
 HWY_NOINLINE void MultiplyOneRow(const AmxSpan& span) {
   const int steps = span.depth / kDepthStep;
-  alignas(64) float operands[kSpanChunks * kChunkSteps][2][kLanes];
+  alignas(64) RowOperands operands;
   for (int step = 0; step < steps; ++step) {
     const Floats pairs = hn::Load(kF32, OperandsAt(span, step, 0));
     hn::Store(EvenValues(pairs), kF32, operands[step][0]);
     hn::Store(OddValues(pairs), kF32, operands[step][1]);
+  }
+  if (kEncoding == Encoding::kMxFp4 && AreModerate(operands, steps)) {
+    return MultiplyModerateRow(span, operands);
   }
   alignas(64) float chunk_sums[kSpanChunks][kStripCols];
 

@@ -62,9 +62,10 @@ struct PackedSource {
     Prefetch<kStepBytes>(chunk + kReadAhead + step * kStepBytes);
   }
 
-  HWY_INLINE Bytes Codes(int64_t step, int v) const {
-    return hn::Load(kU8, chunk + kLayout.scale_bytes() + (step * kStripVectors + v) * kVectorBytes);
+  HWY_INLINE const uint8_t* CodesAt(int64_t step, int v) const {
+    return chunk + kLayout.scale_bytes() + (step * kStripVectors + v) * kVectorBytes;
   }
+  HWY_INLINE Bytes Codes(int64_t step, int v) const { return hn::Load(kU8, CodesAt(step, v)); }
   HWY_INLINE Floats Word(int64_t step, int v, int i) const {
     return Decoder::Word(Codes(step, v), i);
   }

@@ -92,6 +92,22 @@ TEST_P(CpuGemm, ALoneRowHasItsBitsOnDataOfAnyRange) {
   EXPECT_TRUE(StartsWith(product.Of(a, 2), product.Of(a, 1)));
 }
 
+// The AMX kernels scale a lone row's sums in place of its weights if its values are within 2^48 of
+// one.
+TEST_P(CpuGemm, ALoneRowHasItsBitsUnderTheWidestMxFp4Scales) {
+  for (const int exponent : {-62, -58, -49, -48, 47, 48}) {
+    HostMatrix b = AnyCodes(random_, Format::kMxFp4, 200, 1190);
+    for (int64_t i = 0; i < ScaleCount(b); ++i) {
+      SetScale(b, i, std::ldexp(1.0f, (exponent < 0 ? -1 : 1) * random_.Between(62, 64)));
+    }
+    const Product product(kernels_.name, 1, b);
+    const HostMatrix a = conformance::Tabulate(DType::kBF16, 2, b.cols, [&](int64_t, int64_t) {
+      return std::ldexp(random_.Between(128, 255) / 128.0f, exponent);
+    });
+    EXPECT_TRUE(StartsWith(product.Of(a, 2), product.Of(a, 1))) << exponent;
+  }
+}
+
 TEST_P(CpuGemm, BitsAreTheSameWhetherOrNotATaskTakesSeveralStrips) {
   const KernelShape& shape = kernels_.gemm.shape;
   const HostMatrix a = RandomOperand(random_, Format::kDense, 96, 200);
