@@ -32,3 +32,5 @@ qmm_conformance_test(NAME conformance_cpu_amx_model BACKEND amx_model
   ARGS amx_model.simd=amx amx_model.threads=3)
 set_tests_properties(conformance_cpu_amx_model PROPERTIES
   SKIP_REGULAR_EXPRESSION "this processor runs")
+
+add_subdirectory(bandwidth)

@@ -1,10 +1,12 @@
 #!/usr/bin/env python3
 """Times the cpu back end beside PyTorch's BF16 and the memory's read bandwidth.
 
-usage: cpu_peers.py QMM_BENCH [FLAG...]     the flags go to qmm-bench
+usage: cpu_peers.py [--bandwidth] QMM_BENCH [FLAG...]     the flags go to qmm-bench
 
-It needs PyTorch and 8 GB of memory. On both sides, calls rotate through more weights than the
-caches hold, and a figure is the median of several rounds.
+The first table has one token of a layer beside the fastest plain read of memory. The two take turns
+in qmm-cpu-bandwidth, which a build with tests puts beside qmm-bench, so that each round has its own
+ratio on a machine whose bandwidth drifts. --bandwidth stops there. The second table needs PyTorch
+and 8 GB of memory. On all sides, calls rotate through more memory than the caches hold.
 """
 
 import itertools
@@ -16,9 +18,12 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
-from torch.nn.functional import linear, silu
+# PyTorch takes seconds to load, so only the functions that use it import it.
+if TYPE_CHECKING:
+    from torch import Tensor
 
 ROUNDS = 5
 ROUND_SECONDS = 0.05
@@ -26,9 +31,44 @@ ROTATION_BYTES = 1 << 30
 N, K = 14336, 4096
 # A layer's experts, top k, hidden width and intermediate width.
 LAYERS = {"qwen3-30b": (128, 8, 2048, 768), "gpt-oss-20b": (32, 4, 2880, 2880)}
-WEIGHT_BYTES = {"fp8_1x128:fp8_128x128": 1.0, "bf16:mxfp4": 17 / 32}
+PAIRS = ("fp8_1x128:fp8_128x128", "bf16:mxfp4")
 
-Expert = tuple[torch.Tensor, torch.Tensor]
+Expert = tuple["Tensor", "Tensor"]
+
+
+def spread(values: Sequence[float], style: str) -> str:
+    """The median, and in brackets the quartiles."""
+    low, median, high = statistics.quantiles(values)
+    return f"{median:{style}} ({low:{style}} to {high:{style}})"
+
+
+def print_bandwidths(command: list[str]) -> None:
+    program = Path(command[0]).with_name("qmm-cpu-bandwidth")
+    if not program.exists():
+        sys.exit(f"{program} is missing; configure the build with -DQMM_BUILD_TESTS=ON")
+    flag = "--plugin_arg="
+    settings = ",".join(word.removeprefix(flag) for word in command if word.startswith(flag))
+    print("| Median (quartiles) | qmm, GB/s | Read, GB/s | Ratio | Fastest read | Each round, % |")
+    print("|---|--:|--:|--:|---|---|", flush=True)
+    with subprocess.Popen([program, flag + settings], stdout=subprocess.PIPE) as race:
+        lines = map(json.loads, race.stdout or ())
+        for row, group in itertools.groupby(lines, key=lambda line: line["row"]):
+            rounds = list(group)
+            ratios = [turn["qmm"] / turn["read"] for turn in rounds]
+            print_row(
+                row,
+                spread([turn["qmm"] for turn in rounds], ".0f"),
+                spread([turn["read"] for turn in rounds], ".0f"),
+                spread(ratios, ".0%"),
+                rounds[0]["method"],
+                " ".join(f"{100 * ratio:.0f}" for ratio in ratios),
+            )
+    if race.returncode != 0:
+        sys.exit(f"{program} failed with status {race.returncode}")
+
+
+def print_row(*cells: str) -> None:
+    print("|", " | ".join(cells), "|", flush=True)
 
 
 def micros(calls: Sequence[Callable[[], object]]) -> float:
@@ -43,13 +83,18 @@ def micros(calls: Sequence[Callable[[], object]]) -> float:
     return statistics.median(times[1:])
 
 
-def copies(rows: int, cols: int, count: int) -> list[torch.Tensor]:
+def copies(rows: int, cols: int, count: int) -> list["Tensor"]:
+    import torch
+
     weights = (torch.randn(rows, cols) / cols**0.5).bfloat16()
     return [weights.clone() for _ in range(count)]
 
 
-def experts_forward(experts: list[Expert], x: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+def experts_forward(experts: list[Expert], x: "Tensor", ids: "Tensor") -> "Tensor":
     """Sorts the rows by expert, and multiplies each expert's rows at once."""
+    import torch
+    from torch.nn.functional import linear, silu
+
     tokens = ids.flatten().argsort() // ids.shape[1]
     counts = ids.flatten().bincount(minlength=len(experts)).tolist()
     results = []
@@ -67,21 +112,14 @@ def bench_micros(command: list[str], *flags: str) -> list[float]:
         return [row["shapes"][0]["own"]["cost"] for row in json.load(report)["rows"]]
 
 
-def print_row(name: str, peer: float, own: list[float], values: int, block: torch.Tensor) -> None:
-    """`values` is how many weights the call reads, or 0 where reading them is not its limit."""
-    cells = [name, f"{peer:.0f}"]
-    # A shared machine's bandwidth drifts, so each row has its own reading.
-    bandwidth = block.nbytes / micros([block.sum]) if values else 0.0
-    for cost, size in zip(own, WEIGHT_BYTES.values(), strict=True):
-        cell = f"{cost:.0f} ({peer / cost:.2f}x"
-        if values:
-            cell += f", {values * size / cost / bandwidth:.0%} of {bandwidth / 1e3:.0f} GB/s"
-        cells.append(cell + ")")
-    print("|", " | ".join(cells), "|", flush=True)
+def print_times(name: str, peer: float, own: list[float]) -> None:
+    print_row(name, f"{peer:.0f}", *(f"{cost:.0f} ({peer / cost:.2f}x)" for cost in own))
 
 
-def main(command: list[str]) -> None:
-    block = torch.ones(1 << 29)
+def print_beside_pytorch(command: list[str]) -> None:
+    import torch
+    from torch.nn.functional import linear
+
     print("| Microseconds | PyTorch BF16 | qmm, FP8 blocks | qmm, BF16 x MXFP4 |")
     print("|---|--:|--:|--:|")
 
@@ -89,8 +127,8 @@ def main(command: list[str]) -> None:
     for m in (1, 16, 256, 2048):
         x = torch.randn(m, K).bfloat16()
         peer = micros([partial(linear, x, weights) for weights in matrices])
-        own = bench_micros(command, f"--shape={m}x{N}x{K}", "--pair=" + ",".join(WEIGHT_BYTES))
-        print_row(f"{m} x {N} x {K}", peer, own, N * K if m == 1 else 0, block)
+        own = bench_micros(command, f"--shape={m}x{N}x{K}", "--pair=" + ",".join(PAIRS))
+        print_times(f"{m} x {N} x {K}", peer, own)
 
     for name, (count, top_k, hidden, inner) in LAYERS.items():
         gates_and_ups, downs = copies(2 * inner, hidden, count), copies(hidden, inner, count)
@@ -99,11 +137,18 @@ def main(command: list[str]) -> None:
             x = torch.randn(tokens, hidden).bfloat16()
             routings = torch.rand(32, tokens, count).topk(top_k).indices
             peer = micros([partial(experts_forward, experts, x, ids) for ids in routings])
-            rows = ",".join(f"{name} {pair} M={tokens} " for pair in WEIGHT_BYTES)
+            rows = ",".join(f"{name} {pair} M={tokens} " for pair in PAIRS)
             own = bench_micros(command, "--suite=layers", f"--rows={rows}")
-            values = 3 * top_k * hidden * inner if tokens == 1 else 0
-            print_row(f"{name}, M = {tokens}", peer, own, values, block)
+            print_times(f"{name}, M = {tokens}", peer, own)
+
+
+def main(words: list[str]) -> None:
+    command = [word for word in words if word != "--bandwidth"] or sys.exit(__doc__)
+    print_bandwidths(command)
+    if command == words:
+        print()
+        print_beside_pytorch(command)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or sys.exit(__doc__))
+    main(sys.argv[1:])
