@@ -13,6 +13,7 @@ import pkgutil
 from types import ModuleType
 
 from qmm._client import AsyncClient, Client
+from qmm._gpu_calls import SubmittedCall
 from qmm._types import (
     CallOptions,
     Error,
@@ -41,6 +42,7 @@ __all__ = [
     "QuantizeOptions",
     "QuantizedTensor",
     "ServerInfo",
+    "SubmittedCall",
     "Tls",
     "TransportInfo",
     "WeightsInfo",

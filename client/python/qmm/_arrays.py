@@ -45,13 +45,25 @@ class Spec:
     shape: tuple[int, ...]
 
     @property
+    def itemsize(self) -> int:
+        return _NUMPY_TYPES[self.dtype].itemsize
+
+    @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * _NUMPY_TYPES[self.dtype].itemsize
+        return math.prod(self.shape) * self.itemsize
 
 
 def is_tensor(x: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(x, torch.Tensor)
+
+
+def is_on_gpu(x: object) -> bool:
+    return getattr(x, "is_cuda", False)
+
+
+def torch_dtype(spec: Spec) -> Any:
+    return getattr(sys.modules["torch"], _FULL_NAMES[spec.dtype])
 
 
 def home_of(x: Any) -> Home:
@@ -139,8 +151,7 @@ def copy_out(raw: Raw, spec: Spec, home: Home) -> Any:
     """A new array at `home`, with the bytes of `raw`."""
     if home is None:
         return raw.copy().view(_NUMPY_TYPES[spec.dtype]).reshape(spec.shape)
-    torch = sys.modules["torch"]
-    dtype = getattr(torch, _FULL_NAMES[spec.dtype])
+    torch, dtype = sys.modules["torch"], torch_dtype(spec)
     if spec.nbytes == 0:
         return torch.empty(spec.shape, dtype=dtype, device=home)
     owned = raw.clone() if is_tensor(raw) else torch.from_numpy(raw.copy())
@@ -148,12 +159,19 @@ def copy_out(raw: Raw, spec: Spec, home: Home) -> Any:
 
 
 def is_plain(x: Any, spec: Spec) -> bool:
-    """Whether `x` is an ordinary array on the host, whose elements are sent as they are."""
+    """Whether `x` is an ordinary array, whose elements are sent as they are."""
     if not is_tensor(x):
         return type(x) is np.ndarray and x.dtype == _NUMPY_TYPES[spec.dtype]
     torch = sys.modules["torch"]
-    ordinary = type(x) in (torch.Tensor, torch.nn.Parameter) and x.is_cpu
-    return bool(ordinary and x.dtype == getattr(torch, _FULL_NAMES[spec.dtype]))
+    ordinary = type(x) in (torch.Tensor, torch.nn.Parameter) and (x.is_cpu or x.is_cuda)
+    return bool(ordinary and x.dtype == torch_dtype(spec))
+
+
+def _as_tensor(raw: Raw, spec: Spec) -> Any:
+    """A view of the start of `raw`, which can be written in inference mode and out of it."""
+    torch = sys.modules["torch"]
+    with torch.inference_mode(False):
+        return torch.from_numpy(raw[: spec.nbytes]).view(torch_dtype(spec)).view(spec.shape)
 
 
 def writer(raw: Raw, spec: Spec, home: Home) -> Callable[[Any], None]:
@@ -162,6 +180,9 @@ def writer(raw: Raw, spec: Spec, home: Home) -> Callable[[Any], None]:
     view = raw[:size].view(_NUMPY_TYPES[spec.dtype]).reshape(spec.shape)
     if home is None:
         return functools.partial(view.__setitem__, ...)
+    if home.type == "cuda":
+        copy_from = _as_tensor(raw, spec).copy_
+        return lambda x: copy_from(x.detach())
     address = view.ctypes.data
 
     # PyTorch's own copy is slower, and wakes threads that then compete with the server's.
@@ -175,7 +196,9 @@ def writer(raw: Raw, spec: Spec, home: Home) -> Callable[[Any], None]:
 
 
 def reader(raw: Raw, spec: Spec, home: Home) -> Callable[[], Any]:
-    """A function that does what `copy_out` does, for the start of `raw` and a home on the host."""
+    """A function that does what `copy_out` does, for the start of `raw`."""
+    if home is not None and home.type == "cuda":
+        return functools.partial(_as_tensor(raw, spec).to, home)
     # PyTorch does not know NumPy's BF16.
     as_bits = home is not None and spec.dtype == "bf16"
     dtype = np.int16 if as_bits else _NUMPY_TYPES[spec.dtype]

@@ -126,6 +126,8 @@ class ChannelKeeper:
         self._connection, self._address, self._required = connection, address, required
         self.current: Channel | None = None  # it may have ended
         self.refusal: Error = NoChannelError(grpc.StatusCode.FAILED_PRECONDITION, ruled_out)
+        self.server_gpu = ""  # the model's name, if the server is on an NVIDIA GPU
+        self._ruled_out = ruled_out
         self._declined_until = math.inf if ruled_out else 0.0
         self._opening: Future[None] | None = None
         self._lock, self._openers = threading.RLock(), Workers()
@@ -157,13 +159,22 @@ class ChannelKeeper:
             raise type(why)(why.code, f"there is no channel: {why.message}", why.retry_after)
         return channel
 
+    def require_possible(self) -> None:
+        if self._ruled_out:
+            why = f"a call on a GPU's stream needs a channel, but {self._ruled_out}"
+            raise NoChannelError(grpc.StatusCode.FAILED_PRECONDITION, why)
+
+    def open_for_gpu(self, size: int) -> Region:
+        """A further channel, of one slot, for a GPU's stream."""
+        return self._open_region(size, slots=1, gpu_caller=True)
+
     def close(self) -> None:
         """Closing the connection then ends the channel, and the calls in it."""
         self.current = None
 
     def _open(self) -> None:
         try:
-            self.current = Channel(self._open_region())
+            self.current = Channel(self._open_region(_slot.CHANNEL_BYTES, _slot.SLOTS))
         except Error as error:
             if error.code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
                 self.refusal = Error(grpc.StatusCode.UNAVAILABLE, error.message)
@@ -172,18 +183,20 @@ class ChannelKeeper:
             if not self._required:
                 self._declined_until = time.monotonic() + RETRY_SECONDS
 
-    def _open_region(self) -> Region:
+    def _open_region(self, size: int, slots: int, gpu_caller: bool = False) -> Region:
         request = _wire.message_class("GetServerInfoRequest")()
         deadline = time.monotonic() + RETRY_SECONDS
         info = self._connection.rpc("GetServerInfo", request, deadline).run()
         if _wire.REGION_KINDS.number("host") not in info.region_kinds:
             why = "the server offers no shared memory; run it with --allow_shared_memory"
             raise Error(grpc.StatusCode.FAILED_PRECONDITION, why)
-        if info.max_channel_slots < _slot.SLOTS:
+        if info.max_channel_slots < slots:
             raise Error(grpc.StatusCode.FAILED_PRECONDITION, "the server offers no channels")
-        size, slots = _slot.CHANNEL_BYTES, _slot.SLOTS
+        self.server_gpu = info.device if info.backend == "cuda" else ""
         try:
-            return Region(self._connection, self._address, None, size, RETRY_SECONDS, slots)
+            return Region(
+                self._connection, self._address, None, size, RETRY_SECONDS, slots, gpu_caller
+            )
         except (OSError, StopIteration) as error:
             why = f"the server's memory could not be mapped: {error}"
             raise Error(grpc.StatusCode.FAILED_PRECONDITION, why) from None

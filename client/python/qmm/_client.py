@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from qmm import _prepared, _steps
+from qmm import _arrays, _gpu, _prepared, _steps
 from qmm._calls import Calls
 from qmm._dispatcher import Computation
+from qmm._gpu_calls import SubmittedCall
 from qmm._prepared import Signature, Split
 from qmm._steps import Steps
 from qmm._types import Error
@@ -53,23 +54,64 @@ def _awaited_computation(
     return method
 
 
+def _sign(name: str, split: Split) -> Signature:
+    arrays, _, key = split
+    for x in arrays:
+        key += (name, type(x), x.dtype, x.shape, getattr(x, "device", None))
+    return Signature(key, arrays)
+
+
+def _submitted_computation(
+    call: Callable[Concatenate[Calls, P], Computation[T]], split: Callable[..., Split]
+) -> Callable[Concatenate[Calls, P], SubmittedCall[T]]:
+    @functools.wraps(call)
+    def method(client: Calls, /, *args: P.args, **kwargs: P.kwargs) -> SubmittedCall[T]:
+        try:
+            _, timeout, _ = parts = split(*args, **kwargs)
+            key, arrays = _sign(call.__name__, parts)
+            hash(key)
+        except (TypeError, AttributeError) as error:
+            why = "a call on a GPU's stream takes dense tensors, and resident weights"
+            raise TypeError(why) from error
+
+        def build(swap: Callable[[Any], Any]) -> Computation[T]:
+            def swapped(value: Any) -> Any:
+                return swap(value) if any(value is x for x in arrays) else value
+
+            named = {name: swapped(value) for name, value in kwargs.items()}
+            return call(client, *map(swapped, args), **named)
+
+        timeout = client._timeout if timeout is None else timeout
+        return client._gpu_calls.submit(
+            Signature(key, arrays), client._catalog.generation, timeout, build
+        )
+
+    return method
+
+
 def _repeatable_computation(
     call: Callable[Concatenate[Calls, P], Computation[T]], split: Callable[..., Split]
 ) -> Callable[Concatenate[Calls, P], T]:
-    """A blocking method that first tries a prepared call, and leaves all else to the dispatcher."""
-    name = call.__name__
+    """A blocking method that first tries a prepared call, and leaves all else to the dispatcher.
+
+    While a graph is being captured, it has the GPU's stream make the call.
+    """
+    name, submit = call.__name__, _submitted_computation(call, split)
 
     @functools.wraps(call)
     def method(client: Calls, /, *args: P.args, **kwargs: P.kwargs) -> T:
         channel = client._channels.current
-        key: tuple[Any, ...] | None
+        signature: Signature | None
         try:
-            arrays, timeout, key = split(*args, **kwargs)
-            for x in arrays:
-                key += (name, type(x), x.dtype, x.shape, getattr(x, "is_cpu", True))
-            by_slot = (channel.prepared if channel else {}).get(key)
+            arrays, timeout, _ = parts = split(*args, **kwargs)
+            signature = _sign(name, parts)
+            by_slot = (channel.prepared if channel else {}).get(signature.key)
         except (TypeError, AttributeError):  # arguments that no key stands for, or wrong ones
-            key = by_slot = None
+            signature = by_slot = None
+        if signature and _arrays.is_on_gpu(arrays[0]):
+            if _gpu.is_capturing():
+                return submit(client, *args, **kwargs).wait()
+            client._gpu_calls.raise_failure()
 
         deadline = failure = None
         if by_slot and channel and not channel.region.ended.is_set():
@@ -84,7 +126,7 @@ def _repeatable_computation(
                 failure = error
 
         computation = call(client, *args, **kwargs)
-        computation.signature = Signature(key, arrays) if key else None
+        computation.signature = signature
         computation.failure = failure
         if deadline is not None:
             computation.call.retries.deadline = deadline
@@ -102,12 +144,20 @@ class Client(Calls):
     gemm = _repeatable_computation(Calls._gemm, _prepared.split_gemm)
     multi_gemm = _repeatable_computation(Calls._multi_gemm, _prepared.split_multi_gemm)
     feed_forward = _repeatable_computation(Calls._feed_forward, _prepared.split_feed_forward)
+    submit_fake_quantize = _submitted_computation(Calls._fake_quantize, _prepared.split_quantize)
+    submit_gemm = _submitted_computation(Calls._gemm, _prepared.split_gemm)
+    submit_multi_gemm = _submitted_computation(Calls._multi_gemm, _prepared.split_multi_gemm)
+    submit_feed_forward = _submitted_computation(Calls._feed_forward, _prepared.split_feed_forward)
     run_op = _blocking_computation(Calls._run_op)
     put_weights = _blocking(Calls._put_weights)
     delete_weights = _blocking(Calls._delete_weights)
     list_weights = _blocking(Calls._list_weights)
     server_info = _blocking(Calls._server_info)
     transport = _blocking(Calls._transport_info)
+
+    def synchronize(self) -> None:
+        """Waits for PyTorch's current stream, and raises if a submitted or captured call failed."""
+        self._gpu_calls.synchronize()
 
     def close(self) -> None:
         """Ends unfinished calls. Weights stay on the server, and results stay valid."""

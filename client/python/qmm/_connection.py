@@ -140,6 +140,10 @@ class Retries:
 
     def wait(self, error: Error) -> Steps[None]:
         """Waits until it is time for another attempt, or raises `error` if there is to be none."""
+        yield Sleep(self.delay_after(error))
+
+    def delay_after(self, error: Error) -> float:
+        """Like `wait`, for a caller that does the waiting itself."""
         jitter = random.uniform(0, 0.5)  # callers that failed together come back apart
         free = isinstance(error, ResetError) and self._resets_are_free
         if error.retry_after is not None:
@@ -152,7 +156,7 @@ class Retries:
         if (not free and self._attempts_left <= 0) or time.monotonic() + delay >= self.deadline:
             raise error
         self._attempts_left -= not free
-        yield Sleep(delay)
+        return delay
 
     def repeat(self, attempt: Callable[[], Steps[T]]) -> Steps[T]:
         while True:

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 import grpc
 
-from qmm import _slot, _wire
+from qmm import _gpu, _slot, _wire
 from qmm._arrays import Spec
 from qmm._catalog import UNLISTED, Catalog, Wanted
 from qmm._channel import Channel, ChannelKeeper, NoChannelError
@@ -74,6 +74,11 @@ class Dispatcher:
 
     def run(self, computation: Computation[T]) -> Steps[T]:
         call, catalog, renewed = computation.call, self._catalog, False
+        if call.transfer.gpu and _gpu.is_capturing():
+            raise TypeError(
+                "a graph can capture only a Client's gemm, multi_gemm, feed_forward and"
+                " fake_quantize, with dense tensors and resident weights"
+            )
         if call.layer and not call.layer[1] and catalog.digest_of_layer(call.layer[0]) == UNLISTED:
             # Whatever comes of the listing, the server says best what is wrong with the call.
             left = call.retries.deadline - time.monotonic()
@@ -90,8 +95,10 @@ class Dispatcher:
                 if channel or self._regions.offers(None) or self._regions.offers(call.transfer.gpu):
                     yield from self._expect_products(call)
                 slot = channel.take() if channel else None
-                smallest = _slot.TENSOR_ROOM + 1 if slot else _SMALLEST_SHARED_CALL
-                region = yield from self._borrow(call, smallest)
+                if channel and call.transfer.gpu:
+                    _gpu.warn_unless_mps(self._channels.server_gpu, call.transfer.gpu)
+                fits = slot and call.transfer.region_bytes <= _slot.TENSOR_ROOM
+                region = None if fits else (yield from self._borrow(call))
                 shared = bool(slot or region)
                 with self._regions.lent(region) if region else contextlib.nullcontext():
                     if channel and slot:
@@ -164,14 +171,14 @@ class Dispatcher:
             rows = yield from self._rows_of(name, call)
             call.transfer.expect(message, "output", Spec(spec.dtype, (*spec.shape, rows)))
 
-    def _borrow(self, call: PendingCall, smallest: int) -> Steps[Region | None]:
-        """A region for tensors on a GPU, or for `smallest` bytes or more on the host."""
+    def _borrow(self, call: PendingCall) -> Steps[Region | None]:
+        """A region for tensors on a GPU, or for large ones on the host."""
         transfer, regions = call.transfer, self._regions
         if not regions.offers(None) and not regions.offers(transfer.gpu):
             return None
         size = transfer.region_bytes
         places = [transfer.gpu] if transfer.gpu and size else []
-        if size >= smallest:
+        if size >= _SMALLEST_SHARED_CALL:
             places.append(None)
         for gpu in places:
             region = regions.take_idle(gpu, size)

@@ -49,15 +49,15 @@ def split_quantize(x: Any, format: Any, *, timeout: float | None = None, **rest:
     return (x,), timeout, (format, *rest.items())
 
 
-def _is_constant(value: object) -> bool:
+def is_constant(value: object) -> bool:
     """Whether a value can never come to mean something else, as a tensor of one scale could."""
     if isinstance(value, tuple):
-        return all(map(_is_constant, value))
+        return all(map(is_constant, value))
     if type(value) in (FeedForwardLayer, QuantizeOptions, WeightsInfo):
-        return all(map(_is_constant, vars(value).values()))
+        return all(map(is_constant, vars(value).values()))
     torch = sys.modules.get("torch")
     plain = (str, int, float, type, type(None), np.dtype, np.number)
-    return isinstance(value, plain) or (torch is not None and isinstance(value, torch.dtype))
+    return isinstance(value, (*plain, torch.dtype, torch.device) if torch else plain)
 
 
 class Signature(NamedTuple):
@@ -75,7 +75,7 @@ class Signature(NamedTuple):
                 for x, (source, spec) in zip(self.arrays, transfer.dense, strict=True)
             )
             and not transfer.has_empty_tensors
-            and _is_constant(self.key)
+            and is_constant(self.key)
         )
 
 

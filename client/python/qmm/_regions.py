@@ -15,7 +15,7 @@ from typing import Any
 import grpc
 import numpy as np
 
-from qmm import _arrays, _wire
+from qmm import _arrays, _gpu, _wire
 from qmm._address import Address
 from qmm._arrays import Raw
 from qmm._connection import Connection
@@ -48,36 +48,23 @@ class _IpcHandle(ctypes.Structure):
     _fields_ = (("bytes", ctypes.c_ubyte * 64),)
 
 
-class _DeviceMapping:
-    """The server's GPU memory, for torch.as_tensor. It is unmapped with the last tensor on it."""
+def _map_device(reply: Message, size: int, device: Any) -> Raw:
+    """The server's GPU memory. It is unmapped with the last tensor on it."""
+    torch = sys.modules["torch"]
+    if reply.device_runtime != _gpu.runtime():
+        raise OSError(f"this PyTorch cannot map {reply.device_runtime} memory")
 
-    def __init__(self, reply: Message, size: int, device: Any):
-        torch = sys.modules["torch"]
-        if reply.device_runtime == "cuda" and not torch.version.hip:
-            library = ctypes.CDLL("libcuda.so.1")
-            open_handle, close = library.cuIpcOpenMemHandle_v2, library.cuIpcCloseMemHandle
-        elif reply.device_runtime == "hip" and torch.version.hip:
-            library = ctypes.CDLL(torch._C.__file__)  # whose dependencies hold PyTorch's own HIP
-            open_handle, close = library.hipIpcOpenMemHandle, library.hipIpcCloseMemHandle
-        else:
-            raise OSError(f"this PyTorch cannot map {reply.device_runtime} memory")
+    def on_device(name: str, *arguments: Any) -> None:
+        with torch.cuda.device(device):
+            torch.cuda.synchronize()  # which also makes the context current in this thread
+            _gpu.call(name, *arguments)
 
-        def on_device(function: Any, *arguments: Any) -> int:
-            with torch.cuda.device(device):
-                torch.cuda.synchronize()  # which also makes the context current in this thread
-                return int(function(*arguments))
-
-        pointer, lazy_peer_access = ctypes.c_void_p(), ctypes.c_uint(1)
-        handle = _IpcHandle.from_buffer_copy(reply.ipc_handle)
-        if error := on_device(open_handle, ctypes.byref(pointer), handle, lazy_peer_access):
-            raise OSError(f"mapping the server's GPU memory failed with error {error}")
-        weakref.finalize(self, on_device, close, pointer).atexit = False
-        self.__cuda_array_interface__ = {
-            "shape": (size,),
-            "typestr": "|u1",
-            "data": (pointer.value, False),
-            "version": 2,
-        }
+    pointer, lazy_peer_access = ctypes.c_void_p(), ctypes.c_uint(1)
+    handle = _IpcHandle.from_buffer_copy(reply.ipc_handle)
+    on_device("cuIpcOpenMemHandle_v2", ctypes.byref(pointer), handle, lazy_peer_access)
+    memory = _gpu.Memory(pointer.value or 0, size)
+    weakref.finalize(memory, on_device, "cuIpcCloseMemHandle", pointer).atexit = False
+    return torch.as_tensor(memory)
 
 
 class Region:
@@ -91,12 +78,13 @@ class Region:
         size: int,
         timeout: float,
         channel_slots: int = 0,
+        gpu_caller: bool = False,
     ):
         self.gpu, self.size = gpu, size
         self._streams: set[Any] = set()  # of the GPU, which may still be reading the memory
         kind = _wire.REGION_KINDS.number("host" if gpu is None else "device")
         request = _wire.message_class("OpenRegionRequest")(
-            kind=kind, size=size, channel_slots=channel_slots
+            kind=kind, size=size, channel_slots=channel_slots, gpu_caller=gpu_caller
         )
         # The call has no deadline, since the region lasts as long as it does.
         self._call = connection.method("OpenRegion")(request, None, connection.metadata)
@@ -110,13 +98,13 @@ class Region:
         try:
             with as_errors():
                 reply = next(self._call)
-            if reply.channel_slots != channel_slots:
-                raise OSError("the server opened no channel")
+            if (reply.channel_slots, reply.gpu_caller) != (channel_slots, gpu_caller):
+                raise OSError("the server is too old for such a channel")
             self.handle: str = reply.region
             if gpu is None:
                 self.memory = _map_host(reply, size, address, timeout)
             else:
-                self.memory = sys.modules["torch"].as_tensor(_DeviceMapping(reply, size, gpu))
+                self.memory = _map_device(reply, size, gpu)
         except BaseException:
             self._call.cancel()
             raise

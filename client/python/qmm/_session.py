@@ -13,6 +13,7 @@ from qmm._catalog import Catalog
 from qmm._channel import ChannelKeeper
 from qmm._connection import Connection, Dialer
 from qmm._dispatcher import Dispatcher
+from qmm._gpu_calls import GpuCalls
 from qmm._regions import RegionPool
 from qmm._types import Tls
 
@@ -120,6 +121,7 @@ class Session:
         self._dispatcher = Dispatcher(
             self._connection, self._catalog, self._regions, self._channels, address.single
         )
+        self._gpu_calls = GpuCalls(self._dispatcher, self._channels, self._max_attempts)
 
     def _leave_parent(self) -> None:
         """In a forked child: takes connections and regions of its own, and keeps the uploads."""
@@ -131,6 +133,7 @@ class Session:
 
     def _close(self) -> None:
         _OPEN_CLIENTS.discard(self)
+        self._gpu_calls.close()
         self._channels.close()
         self._regions.close()
         self._catalog.close()

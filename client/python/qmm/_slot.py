@@ -21,9 +21,9 @@ from qmm._types import Error
 from qmm._wire import Message
 
 # Offsets in bytes, within the header and within a slot.
-_WATCHED, _DOORBELL, _POSTED, _HEADER_BYTES = 0, 64, 256, 512
+_WATCHED, _DOORBELL, _POSTED, HEADER_BYTES = 0, 64, 256, 512
 _TIMEOUT_MICROS, _SLEEPING, _CANCELLED, _ANSWER_BYTES, _ANSWER = 0, 8, 12, 64, 68
-_SLOT_BYTES = 16384
+SLOT_BYTES = 16384
 _MAX_REQUEST_BYTES = 8192
 _MAX_PRODUCTS = 64  # the answer to more might not fit a slot
 
@@ -31,10 +31,10 @@ _MAX_PRODUCTS = 64  # the answer to more might not fit a slot
 # request, and then for the tensors of a small call.
 SLOTS = 16
 CHANNEL_BYTES = 4 << 20
-_SHARES = _HEADER_BYTES + SLOTS * _SLOT_BYTES
+_SHARES = HEADER_BYTES + SLOTS * SLOT_BYTES
 _SHARE_BYTES = (CHANNEL_BYTES - _SHARES) // SLOTS // 256 * 256
-_REQUEST_ROOM = _MAX_REQUEST_BYTES + 256
-TENSOR_ROOM = _SHARE_BYTES - _REQUEST_ROOM
+REQUEST_ROOM = _MAX_REQUEST_BYTES + 256
+TENSOR_ROOM = _SHARE_BYTES - REQUEST_ROOM
 
 # A caller first polls holding the GIL. Given cores to spare it then polls without, and then sleeps.
 _SPIN_SECONDS = 40e-6
@@ -56,11 +56,11 @@ FIELDS = {
 }
 
 
-def encode_request(method: str, request: Message) -> bytes | None:
+def encode_request(method: str, request: Message, tag: int = 0) -> bytes | None:
     """None if the request or its answer is too large for a slot."""
     if method == "MultiGemm" and len(request.products) > _MAX_PRODUCTS:
         return None
-    call = _TaggedCall()
+    call = _TaggedCall(tag=tag)
     getattr(call, FIELDS[method]).CopyFrom(request)
     body: bytes = call.SerializeToString()
     return struct.pack("<I", len(body)) + body if len(body) <= _MAX_REQUEST_BYTES else None
@@ -73,26 +73,41 @@ def decode_answer(method: str, answer: bytes) -> Message:
         return getattr(tagged, FIELDS[method])
     if not tagged.HasField("error"):
         raise Error(grpc.StatusCode.INTERNAL, f"the server's answer is not one to {method}")
-    code = _STATUS_CODES.get(tagged.error.code, grpc.StatusCode.INTERNAL)
-    raise server_error(code, tagged.error.message, tagged.error.retry_after_millis / 1000 or None)
+    raise _error_of(tagged.error)
+
+
+def read_failure(region: Region) -> tuple[int, Error]:
+    """The tag and the error of the call that has failed in the first slot."""
+    size = word(region, HEADER_BYTES + _ANSWER_BYTES)[0]
+    tagged = _TaggedAnswer.FromString(region.memory[HEADER_BYTES + _ANSWER :][:size].tobytes())
+    return tagged.tag, _error_of(tagged.error)
+
+
+def _error_of(error: Message) -> Error:
+    code = _STATUS_CODES.get(error.code, grpc.StatusCode.INTERNAL)
+    return server_error(code, error.message, error.retry_after_millis / 1000 or None)
+
+
+def timeout_micros(seconds: float) -> int:
+    return 0 if seconds > FOREVER_SECONDS else int(seconds * 1e6) + 1
 
 
 def _slot_offset(index: int) -> int:
-    return _HEADER_BYTES + index * _SLOT_BYTES
+    return HEADER_BYTES + index * SLOT_BYTES
 
 
-def _word(region: Region, offset: int) -> memoryview:
+def word(region: Region, offset: int) -> memoryview:
     return memoryview(region.memory)[offset : offset + 4].cast("I")
 
 
 def mark_idle(region: Region, index: int) -> None:
     """Makes a slot that has never been used look like one that was answered."""
-    _word(region, _slot_offset(index) + _ANSWER_BYTES)[0] = 1
+    word(region, _slot_offset(index) + _ANSWER_BYTES)[0] = 1
 
 
 def is_idle(region: Region, index: int) -> bool:
     """Whether the server has finished with the slot and with its call's tensors."""
-    return _word(region, _slot_offset(index) + _ANSWER_BYTES)[0] != 0
+    return word(region, _slot_offset(index) + _ANSWER_BYTES)[0] != 0
 
 
 class Slot:
@@ -104,16 +119,16 @@ class Slot:
     def __init__(self, region: Region, index: int, in_use: MutableMapping[int, "Slot"]):
         self.region, self.index, self._in_use = region, index, in_use
         self._request_offset = _SHARES + index * _SHARE_BYTES
-        self.tensors_offset = self._request_offset + _REQUEST_ROOM
+        self.tensors_offset = self._request_offset + REQUEST_ROOM
 
         slot, memory = _slot_offset(index), memoryview(region.memory)
-        self._watched, self._doorbell = _word(region, _WATCHED), _word(region, _DOORBELL)
-        self._posted = _word(region, _POSTED + 4 * index)
+        self._watched, self._doorbell = word(region, _WATCHED), word(region, _DOORBELL)
+        self._posted = word(region, _POSTED + 4 * index)
         self._timeout_micros = memory[slot + _TIMEOUT_MICROS :][:8].cast("Q")
-        self._sleeping = _word(region, slot + _SLEEPING)
-        self._cancelled = _word(region, slot + _CANCELLED)
-        self._answer_bytes = _word(region, slot + _ANSWER_BYTES)
-        self._answer = memory[slot + _ANSWER : slot + _SLOT_BYTES]
+        self._sleeping = word(region, slot + _SLEEPING)
+        self._cancelled = word(region, slot + _CANCELLED)
+        self._answer_bytes = word(region, slot + _ANSWER_BYTES)
+        self._answer = memory[slot + _ANSWER : slot + SLOT_BYTES]
         self._request = memory[self._request_offset : self.tensors_offset]
         self._sleeping[0] = self._cancelled[0] = 0
         self._fence = threading.Lock()
@@ -121,9 +136,9 @@ class Slot:
         libc = ctypes.CDLL(None)  # whose functions release the GIL
 
         def futex(offset: int, operation: int, value: int) -> Callable[..., int]:
-            word = ctypes.c_void_p(region.memory.ctypes.data + offset)
+            address = ctypes.c_void_p(region.memory.ctypes.data + offset)
             number = ctypes.c_long(_SYS_FUTEX)
-            return functools.partial(libc.syscall, number, word, operation, value)
+            return functools.partial(libc.syscall, number, address, operation, value)
 
         self._wake_server = futex(_DOORBELL, _FUTEX_WAKE, 1)
         self._sleep = futex(slot + _ANSWER_BYTES, _FUTEX_WAIT, 0)
@@ -142,7 +157,7 @@ class Slot:
         if not left > 0:
             raise out_of_time()
         self._request[: len(request)] = request
-        self._timeout_micros[0] = 0 if left > FOREVER_SECONDS else int(left * 1e6) + 1
+        self._timeout_micros[0] = timeout_micros(left)
         try:
             # Python handles no signal between these two stores.
             answer_bytes[0], self._posted[0] = 0, self._request_offset

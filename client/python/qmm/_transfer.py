@@ -14,7 +14,7 @@ from qmm._wire import Message
 _ALIGNMENT = 256
 
 
-def _padded(size: int) -> int:
+def padded(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
@@ -65,8 +65,8 @@ class Transfer:
 
     @property
     def region_bytes(self) -> int:
-        inputs = sum(_padded(len(raw)) for _, raw in self.inputs)
-        return inputs + sum(_padded(size) for _, size in self._outputs.values())
+        inputs = sum(padded(len(raw)) for _, raw in self.inputs)
+        return inputs + sum(padded(size) for _, size in self._outputs.values())
 
     @property
     def has_empty_tensors(self) -> bool:
@@ -85,7 +85,7 @@ class Transfer:
                 offset,
                 size,
             )
-            offset += _padded(size)
+            offset += padded(size)
 
         for buffer, raw in self.inputs:
             # A device region takes only the tensors that are on a GPU already.

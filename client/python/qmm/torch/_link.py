@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
+from qmm import _gpu
 from qmm._client import Client
 from qmm._types import WeightsInfo
 
@@ -21,10 +22,20 @@ class _Round(NamedTuple):
     leader: WeightsInfo
     input: torch.Tensor  # a copy: compiled code rewrites a tensor without counting a new version
     waiting: dict[str, torch.Tensor]  # by the weights' names
+    capture: _gpu.Capture | None  # just after the call; `input` is then not a copy
+
+    def has_input(self, x: torch.Tensor) -> bool:
+        """A graph's values cannot be read, but they stay the same while it records no work."""
+        mine = self.input
+        if x.dtype != mine.dtype or x.device != mine.device or _capture_of(x) != self.capture:
+            return False
+        if self.capture is None:
+            return bool(torch.equal(x, mine))
+        return (x.data_ptr(), x.shape, x.stride()) == (mine.data_ptr(), mine.shape, mine.stride())
 
 
-def _are_equal(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.dtype == b.dtype and a.device == b.device and bool(torch.equal(a, b))
+def _capture_of(x: torch.Tensor) -> _gpu.Capture | None:
+    return _gpu.current_capture() if x.is_cuda else None
 
 
 class Link:
@@ -64,8 +75,8 @@ class Link:
     def product(self, weights: WeightsInfo, x: torch.Tensor) -> torch.Tensor:
         last: _Round | None = getattr(self._thread, "round", None)
         if last is not None:
-            leader, input, waiting = last
-            if weights.name != leader.name and _are_equal(x, input):
+            leader, waiting = last.leader, last.waiting
+            if weights.name != leader.name and last.has_input(x):
                 if weights.name in waiting:
                     return waiting.pop(weights.name)
                 self.expect(leader, [weights])
@@ -79,5 +90,7 @@ class Link:
             results = self.client.multi_gemm(x, group)
             waiting = {each.name: y for each, y in zip(group, results, strict=True)}
         y = waiting.pop(weights.name) if waiting else self.client.gemm(x, weights)
-        self._thread.round = _Round(weights, x.detach().clone(), waiting)
+        capture = _capture_of(x)
+        kept = x.detach() if capture else x.detach().clone()
+        self._thread.round = _Round(weights, kept, waiting, capture)
         return y

@@ -46,7 +46,7 @@ def require_supported(config: VllmConfig) -> None:
         "LoRA": config.lora_config is not None,
         "speculative decoding": config.speculative_config is not None,
         "--quantization-config": config.model_config.quantization_config is not None,
-        "CUDA graphs, since a call waits on the host; pass --enforce-eager": graphs,
+        "CUDA graphs; pass --enforce-eager": graphs,
     }
     for feature, asked_for in unsupported.items():
         if asked_for:

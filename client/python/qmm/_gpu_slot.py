@@ -1,0 +1,294 @@
+"""A channel of one slot whose calls a GPU's stream posts, by the protocol of channel_layout.h.
+
+A stream's wait has no timeout, so a watchdog thread ends the waits that the server will not. It
+makes no call to the GPU's driver, which might wait for the very stream that is stuck.
+"""
+
+import atexit
+import collections
+import logging
+import os
+import struct
+import sys
+import threading
+import time
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import grpc
+
+from qmm import _arrays, _gpu, _slot
+from qmm._arrays import Spec
+from qmm._connection import Retries
+from qmm._regions import Region
+from qmm._rpc import out_of_time
+from qmm._transfer import padded
+from qmm._types import Error
+from qmm._wire import Message
+
+# Offsets in the region: of the slot's words, and of this client's requests and tensors.
+_SLOT = _slot.HEADER_BYTES
+_STATE, _ABANDONED, _SUCCESSES = _SLOT + 16, _SLOT + 20, _SLOT + 24
+_REQUESTS, _TENSORS = _SLOT + _slot.SLOT_BYTES, 256 << 10
+_SMALLEST_REGION = 2 << 20  # the server counts no less
+
+_SUCCEEDED, _FAILED = 1, 2
+_SUCCEEDED_OR_ABANDONED = 1 | 1 << 32
+_LOOK_SECONDS = 0.02  # between the watchdog's looks
+
+
+class Rehearsal(NamedTuple):
+    """A request that the server has answered once, with the specs of its arrays."""
+
+    method: str
+    request: Message
+    slices: Sequence[Message]  # the request's RegionSlice for each input, and then for each output
+    inputs: Sequence[Spec]
+    outputs: Sequence[Spec]
+
+    @property
+    def tensor_bytes(self) -> int:
+        return sum(padded(spec.nbytes) for spec in (*self.inputs, *self.outputs))
+
+    @property
+    def region_bytes(self) -> int:
+        return max(1 << (_TENSORS + self.tensor_bytes - 1).bit_length(), _SMALLEST_REGION)
+
+
+class PreparedGpuCall(NamedTuple):
+    """Its tensors are views of the region, as integers, so that copies keep every bit."""
+
+    method: str
+    request_offset: int
+    inputs: Sequence[Any]
+    outputs: Any  # all of them
+    layouts: Sequence[tuple[Any, tuple[int, ...], tuple[int, ...], int]]  # for as_strided, by dtype
+
+
+class GpuSlot:
+    """Carries one call at a time, in the order of one stream or of one graph.
+
+    A replay of a graph may come at any time, so the memory stays where it is until `release`.
+    """
+
+    def __init__(
+        self, region: Region, timeout: float, max_attempts: int, failures: collections.deque[Error]
+    ):
+        """`failures` is told of each call that fails."""
+        self.region, self.timeout = region, timeout
+        self.calls: dict[Hashable, PreparedGpuCall] = {}
+        self.lent = False  # to a call that has been submitted, and not yet waited for
+        self._max_attempts, self._failures = max_attempts, failures
+        self._state, self._abandoned, self._successes = (
+            _slot.word(region, offset) for offset in (_STATE, _ABANDONED, _SUCCESSES)
+        )
+        self._state[0] = _SUCCEEDED
+        struct.pack_into("<Q", region.memory, _SLOT, _slot.timeout_micros(timeout))
+        self._failure: Error | None = None
+        # Of the call that the watchdog last saw unfinished.
+        self._retries: Retries | None = None
+        self._successes_before, self._repost_at = 0, 0.0
+
+        torch = sys.modules["torch"]
+        with torch.inference_mode(False):  # or no later call outside that mode could write here
+            self._memory = _gpu.pin(region.memory)
+            self._poison = self._memory[_ABANDONED:][:4].view(torch.int32)
+        self._state_address: int = self._memory.data_ptr() + _STATE
+
+    def assign(self, stream: Any, capture: _gpu.Capture | None) -> None:
+        """Gives a new or orphaned slot to a stream, or to the graph that the stream records."""
+        self._graph = _gpu.GraphLifetime(capture.graph) if capture else None
+        self.stream, self._handle = stream, stream.cuda_stream
+        self._waited = False  # a graph's previous replay may have left a call running
+        self._forget_calls()
+        _WATCHDOG.watch(self)
+
+    @property
+    def is_orphan(self) -> bool:
+        return self._graph is not None and self._graph.ended
+
+    def has_room(self, rehearsal: Rehearsal) -> bool:
+        fits = _TENSORS + rehearsal.tensor_bytes <= self.region.size
+        return fits and (self._graph is None or self._has_room_for_request() or self.is_orphan)
+
+    def prepare(self, key: Hashable, rehearsal: Rehearsal) -> PreparedGpuCall:
+        if not self._has_room_for_request():
+            self._wait()
+            self.stream.synchronize()
+            self._forget_calls()
+        offsets, end = [], _TENSORS
+        specs = (*rehearsal.inputs, *rehearsal.outputs)
+        for each, spec in zip(rehearsal.slices, specs, strict=True):
+            each.region, each.offset, each.size = self.region.handle, end, spec.nbytes
+            offsets.append(end)
+            end += padded(spec.nbytes)
+        start = self._next_request
+        # The tag comes back with a failure, and tells the watchdog what to post again.
+        request = _slot.encode_request(rehearsal.method, rehearsal.request, tag=start)
+        if request is None:
+            raise ValueError("this call has too many products for a channel")
+        memoryview(self.region.memory)[start : start + len(request)] = request
+        self._next_request += -(-len(request) // 8) * 8
+
+        torch, count = sys.modules["torch"], len(rehearsal.inputs)
+        integers = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+        with torch.inference_mode(False):
+            inputs = [
+                self._memory[at:][: spec.nbytes].view(integers[spec.itemsize]).view(spec.shape)
+                for at, spec in zip(offsets, rehearsal.inputs, strict=False)
+            ]
+            outputs = self._memory[offsets[count] : end].view(torch.int32)
+        layouts = [
+            (
+                _arrays.torch_dtype(spec),
+                spec.shape,
+                torch.empty(spec.shape, device="meta").stride(),
+                (at - offsets[count]) // spec.itemsize,
+            )
+            for at, spec in zip(offsets[count:], rehearsal.outputs, strict=True)
+        ]
+        call = self.calls[key] = PreparedGpuCall(rehearsal.method, start, inputs, outputs, layouts)
+        return call
+
+    def post(self, call: PreparedGpuCall, arrays: Sequence[Any]) -> None:
+        """Kernels do the copying, as a small copy takes a copy engine longer."""
+        self._wait()
+        bitwise_or = sys.modules["torch"].bitwise_or
+        for x, place in zip(arrays, call.inputs, strict=True):
+            bitwise_or(x.view(place.dtype), 0, out=place)
+        self._waited = False
+        _gpu.write_word(self._handle, self._state_address, call.request_offset)
+
+    def collect(self, call: PreparedGpuCall) -> list[Any]:
+        self._wait()
+        flat = sys.modules["torch"].bitwise_or(call.outputs, self._poison)
+        return [flat.view(dtype).as_strided(*layout) for dtype, *layout in call.layouts]
+
+    def inspect(self) -> None:
+        """Posts a call again if the server shed it, and abandons a call that has failed."""
+        if self._state[0] == _SUCCEEDED:
+            self._retries = None
+            return
+        if self._failure is None:
+            try:
+                return self._tend()
+            except Error as cause:
+                advice = "; capture its graph again" if self._graph else ""
+                message = f"a call on a GPU's stream failed, and gave NaN: {cause}{advice}"
+                self._failure = Error(grpc.StatusCode.ABORTED, message)
+                self._failure.__cause__ = cause
+                logging.getLogger("qmm").error("%s", message)
+        self._failures.append(self._failure)
+        self.abandon()
+
+    def abandon(self) -> None:
+        self._abandoned[0] = 0xFFFFFFFF
+        self._state[0] = _SUCCEEDED  # so that `inspect` notices any later call
+        self.region.end()
+
+    def is_spent(self) -> bool:
+        """Whether the channel has ended, and nothing can put more work for it on a stream."""
+        return not self.region.alive and (self.is_orphan if self._graph else not self.lent)
+
+    def release(self) -> None:
+        """Waits for the stream, and takes the memory from the GPU. For a slot that `is_spent`."""
+        if self._graph is None:
+            self.stream.synchronize()
+        if _WATCHDOG.forget(self):
+            with sys.modules["torch"].cuda.device(self.stream.device):
+                _gpu.unpin(self.region.memory)
+
+    def _forget_calls(self) -> None:
+        self.calls, self._next_request = {}, _REQUESTS
+
+    def _has_room_for_request(self) -> bool:
+        return self._next_request + _slot.REQUEST_ROOM <= _TENSORS
+
+    def _wait(self) -> None:
+        """Has the stream wait for the slot's latest call, unless it does already."""
+        if self._waited:
+            return
+        before = self._graph and _gpu.current_capture()
+        _gpu.wait_for_bits(self._handle, self._state_address, _SUCCEEDED_OR_ABANDONED)
+        # Older releases of HIP report success, and leave the wait out of the graph.
+        if before and before == _gpu.current_capture():
+            raise RuntimeError("this GPU's runtime cannot capture a wait for memory in a graph")
+        self._waited = True
+
+    def _tend(self) -> None:
+        now, successes = time.monotonic(), self._successes[0]
+        if self._retries is None or successes != self._successes_before:
+            self._retries = Retries(self._max_attempts, self.timeout)
+            self._successes_before, self._repost_at = successes, 0.0
+        if self._state[0] == _FAILED:
+            offset, error = _slot.read_failure(self.region)
+            if not self._repost_at:
+                self._repost_at = now + self._retries.delay_after(error)
+            if now >= self._repost_at:
+                self._state[0], self._repost_at = offset, 0.0
+        if not self.region.alive:
+            raise Error(grpc.StatusCode.UNAVAILABLE, "the channel has closed")
+        if now > self._retries.deadline:
+            raise out_of_time()
+
+
+class _Watchdog:
+    """Keeps every slot of the process that is pinned, and has a thread while there are any."""
+
+    def __init__(self) -> None:
+        self._inherited: list[GpuSlot] = []
+        self._slots: set[GpuSlot] = set()
+        self._lock, self._running = threading.RLock(), False
+
+    def watch(self, slot: GpuSlot) -> None:
+        with self._lock:
+            self._slots.add(slot)
+            if not self._running:
+                threading.Thread(target=self._run, name="qmm watchdog", daemon=True).start()
+                self._running = True
+
+    def forget(self, slot: GpuSlot) -> bool:
+        """False if another thread did so first."""
+        with self._lock:
+            known = slot in self._slots
+            slot.inspect()
+            self._slots.discard(slot)
+            return known
+
+    def inspect(self) -> list[GpuSlot]:
+        with self._lock:
+            for slot in self._slots:
+                slot.inspect()
+            return list(self._slots)
+
+    def _run(self) -> None:
+        while True:
+            time.sleep(_LOOK_SECONDS)
+            with self._lock:
+                self._running = bool(self.inspect())
+                if not self._running:
+                    return
+
+    def stop(self) -> None:
+        """Leaves no stream waiting, and no thread inside gRPC, for the interpreter's exit."""
+        for slot in self.inspect():
+            slot.abandon()
+            slot.region.ended.wait(1)
+
+    def leave_parent(self) -> None:
+        """The parent's slots are never freed in a forked child, since that would end them."""
+        self._inherited += self._slots
+        self._slots, self._lock, self._running = set(), threading.RLock(), False
+
+
+_WATCHDOG = _Watchdog()
+atexit.register(_WATCHDOG.stop)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_WATCHDOG.leave_parent)
+
+
+def tidy() -> None:
+    """Records any failure so far, and releases the slots that are spent."""
+    for slot in _WATCHDOG.inspect():
+        if slot.is_spent() and not _gpu.is_capturing():
+            slot.release()
