@@ -54,16 +54,17 @@ class Catalog {
   absl::StatusOr<int64_t> RowsOf(const WeightsRef& weights, absl::Time deadline);
   void ForgetRows(const std::string& name);
 
+  struct Restoration : Outcome {
+    std::shared_ptr<const Connection> replica;  // with an OK outcome, one that has it all
+  };
+  using Restored = std::function<void(const std::optional<Restoration>&)>;
+
   // Starts sending this client's uploads to the replicas that lost or missed them. `peer` is the
   // replica that refused a call. Calls that want the same share one restore. `done` runs on another
   // thread, and gets:
   // - an OK outcome, if some replica now has all that is wanted;
   // - the error, if none has because sending failed, so that another try may help;
   // - nullopt, if none has and this client has nothing that it may send.
-  struct Restoration : Outcome {
-    std::shared_ptr<const Connection> replica;  // with an OK outcome, one that has it all
-  };
-  using Restored = std::function<void(const std::optional<Restoration>&)>;
   void Restore(Wanted wanted, const std::string& peer, Restored done);
 
  private:
