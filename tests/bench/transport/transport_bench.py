@@ -304,7 +304,8 @@ class Bench:
 
     def experts(self) -> Row:
         off, on, note = self.model_batching("--preset=qwen3-30b-decode:32", "--layers=1")
-        return Row(off.throughput, None, on.throughput, "/s", note)
+        target = 2 * off.throughput if self.args.backend == "cpu" else None
+        return Row(off.throughput, target, on.throughput, "/s", note)
 
     def cases(self) -> Iterator[tuple[str, Callable[[], Row]]]:
         yield "M=1, 1 client, unary", lambda: self.latency(1, 80)

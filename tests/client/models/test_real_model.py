@@ -43,6 +43,14 @@ class Simulated(torch.nn.Module):
         return torch.nn.functional.linear(x, self.w, self.bias)
 
 
+def simulation(folder, kinds, format):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, kinds):
+            model.set_submodule(name, Simulated(layer, format))
+    return model
+
+
 @pytest.mark.parametrize(("format", "noise"), [("FP8_ROW", 0.03), ("NVFP4", 0.11)])
 def test_put_and_gemm_match_numpy(cli, smollm2, format, noise):
     assert "loaded 211 layers" in cli("put", smollm2, f"--format={format}")
@@ -61,12 +69,8 @@ def test_put_and_gemm_match_numpy(cli, smollm2, format, noise):
 def test_perplexity_is_within_a_percent_of_a_local_simulation(client, model, format):
     """In float32: in BF16, whether gate and up are rounded moves SmolLM2 by a percent."""
     folder = download(model)
-    local, remote = (
-        AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32) for _ in range(2)
-    )
-    for name, layer in list(local.named_modules()):
-        if isinstance(layer, LINEAR):
-            local.set_submodule(name, Simulated(layer, format))
+    local = simulation(folder, LINEAR, format)
+    remote = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     qmm.torch.offload(remote, client, format)
     assert not any(isinstance(module, LINEAR) for module in remote.modules())
     served, simulated = perplexity(remote, folder), perplexity(local, folder)
@@ -80,10 +84,7 @@ def test_from_pretrained_takes_what_put_loaded(cli, client):
     loaded = client.list_weights()
     served = qmm.torch.from_pretrained(DISTILGPT2, client, exclude="lm_head")
     assert len(client.list_weights()) == len(loaded)
-    local = AutoModelForCausalLM.from_pretrained(folder)
-    for name, layer in list(local.named_modules()):
-        if isinstance(layer, Conv1D):
-            local.set_submodule(name, Simulated(layer, "FP8_ROW"))
+    local = simulation(folder, Conv1D, "FP8_ROW")
     assert perplexity(served, folder) == pytest.approx(perplexity(local, folder), rel=0.01)
     assert sum(info.calls > 0 for info in client.list_weights()) == 6 * 4
 
