@@ -7,8 +7,6 @@ namespace {
 
 // It outlasts the pause between two tokens, and soon runs out once the load has changed.
 constexpr Duration kMostBudget = std::chrono::milliseconds(250);
-// Callers return quickly if that takes at most this part of their batch's time.
-constexpr int kReturnDivisor = 8;
 
 // Callers who are apart have saved nothing yet. So each time that one has to queue for a stream, a
 // part of its call's time is staked on bringing them together. The part shrinks from 1/16 to 1/256
@@ -18,11 +16,6 @@ Duration Stake(Duration call, int64_t lost) {
 }
 
 }  // namespace
-
-void Lockstep::Arrive(StopId id, TimePoint now) {
-  walks_.Arrive(id, now);
-  if (id == answered_.id && now <= answered_.due) --answered_.away;
-}
 
 void Lockstep::Start(StopId id, TimePoint due, TimePoint now) {
   walks_.Start(id, now);
@@ -37,7 +30,6 @@ void Lockstep::Start(StopId id, TimePoint due, TimePoint now) {
 
 void Lockstep::Finish(StopId id, int64_t calls, Duration took, TimePoint now) {
   walks_.Finish(id, calls, took, now);
-  answered_ = {id, calls, now + took / kReturnDivisor, id == answered_.id && answered_.away <= 0};
   if (!walks_.OnWalk(id)) return;
   settled_ = now;
   if (std::ssize(idle_since_) < streams_) idle_since_.push_back(now);
@@ -48,7 +40,6 @@ void Lockstep::Finish(StopId id, int64_t calls, Duration took, TimePoint now) {
 }
 
 TimePoint Lockstep::HoldUntil(StopId id) const {
-  if (id == answered_.id && answered_.expected && answered_.away > 0) return answered_.due;
   if (budget_ == Duration{}) return TimePoint::min();
   const std::optional<Walks::Followers> followers = walks_.FollowersOf(id);
   const Duration affordable = budget_ / streams_;

@@ -8,9 +8,6 @@
 // running their calls one by one, is paid in. The time that a stream has no walker to run is taken
 // out. So calls are held only while the walkers get about as much done as they could at best
 // without batching, and not on a device that has time to spare.
-//
-// Callers of one layer are on their way back to the same lane. Without a hold they would take turns
-// in two groups for ever, so that lane waits for them if they have been returning quickly.
 #pragma once
 
 #include <cstdint>
@@ -27,7 +24,7 @@ class Lockstep {
   explicit Lockstep(int streams) : streams_(streams), idle_since_(streams) {}
 
   // These are as in Walks. `due` is when the batch could have started, had a stream been free.
-  void Arrive(StopId id, TimePoint now);
+  void Arrive(StopId id, TimePoint now) { walks_.Arrive(id, now); }
   void Start(StopId id, TimePoint due, TimePoint now);
   void Finish(StopId id, int64_t calls, Duration took, TimePoint now);
   void Vacate(StopId id) { walks_.Vacate(id); }
@@ -36,17 +33,8 @@ class Lockstep {
   TimePoint HoldUntil(StopId id) const;
 
  private:
-  // The callers of the latest batch.
-  struct Answered {
-    StopId id = 0;
-    int64_t away = 0;  // those who had not called there again by `due`, or have not yet
-    TimePoint due;
-    bool expected = false;  // whether the batch before was there too, and all its callers were back
-  };
-
   const int streams_;
   Walks walks_;
-  Answered answered_;
   Duration budget_{};                  // of idle time, summed over the streams
   int64_t stakes_ = 0;                 // paid since a batch last saved much
   std::vector<TimePoint> idle_since_;  // when streams last finished a walker's batch, oldest first

@@ -65,18 +65,6 @@ TEST(Lockstep, TwoWalkersOrManyComeIntoStep) {
   }
 }
 
-TEST(Lockstep, CallersOfOneLayerShareEveryLaunchIfTheyReturnQuickly) {
-  for (const bool polled : {false, true}) {
-    Scenario scenario{.callers = Spread(4, {.weights = 1}), .one_row = 4ms, .polled = polled};
-    const Outcome together = Simulate(scenario);
-    EXPECT_GT(together.mean_batch(), 3.9);
-    EXPECT_GT(together.all.answered, 1.5 * WithoutHolds(scenario).all.answered);
-
-    scenario.callers = Spread(4, {.weights = 1, .think = 3ms});
-    EXPECT_EQ(Simulate(scenario).all.held, 0);
-  }
-}
-
 TEST(Lockstep, WalkersMayDifferInTheirRows) {
   const Scenario scenario{.callers = With(Spread(2, {}), {{.start = 9, .rows = 30}})};
   EXPECT_GT(Simulate(scenario).mean_batch(), 2.9);
