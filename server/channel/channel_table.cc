@@ -78,6 +78,8 @@ void ChannelTable::Tend(TimePoint now) {
   context_.spin = std::max<int64_t>(callers, 1) < cpus_ ? spin_ : Duration{};
 
   const std::lock_guard lock(mutex_);
+  if (callers > 0) last_called_ = now;
+  quiet_ = now - last_called_ > std::chrono::seconds(1);
   const auto closed = [](const Entry& entry) {
     return entry.doorbell_thread.wait_for(Duration{}) == std::future_status::ready;
   };
@@ -101,9 +103,9 @@ std::vector<std::shared_ptr<Channel>> ChannelTable::List() {
 }
 
 void ChannelTable::PollGpuCallers() {
-  // This is about the longest that a GPU caller's first call waits. A worker finds the next ones.
-  constexpr std::chrono::microseconds kNap(50);
-  for (std::vector<std::shared_ptr<Channel>> channels;; std::this_thread::sleep_for(kNap)) {
+  // A call waits for a nap at most, and only if no worker is spinning.
+  const auto nap = [this] { return std::chrono::microseconds(quiet_ ? 1000 : 50); };
+  for (std::vector<std::shared_ptr<Channel>> channels;; std::this_thread::sleep_for(nap())) {
     {
       const std::lock_guard lock(mutex_);
       for (const Entry& entry : entries_) {

@@ -54,10 +54,13 @@ class ChannelTable {
   const int cpus_;
   ChannelContext context_;
   std::atomic<uint64_t> changes_ = 0;  // to the set of channels
-  std::mutex mutex_;
-  std::vector<Entry> entries_;  // guarded by mutex_
-  bool polling_ = false;        // likewise
-  std::future<void> poller_;    // likewise
+  std::atomic<bool> quiet_ = false;    // no channel has had a call for a while
+
+  std::mutex mutex_;  // guards the rest
+  std::vector<Entry> entries_;
+  TimePoint last_called_;
+  bool polling_ = false;
+  std::future<void> poller_;
 };
 
 }  // namespace qmm::server

@@ -45,7 +45,9 @@ def executed(server: ServerProcess) -> np.ndarray:
     return np.array([metrics.get(name.format(part), 0) for part in ("sum", "count")])
 
 
-def runner(x: torch.Tensor, call: Callable[[], object], in_graph: bool) -> Callable[[], None]:
+def runner(
+    x: torch.Tensor, call: Callable[[], torch.Tensor | None], in_graph: bool
+) -> Callable[[], None]:
     def run() -> None:
         for _ in range(CALLS_IN_A_RUN):
             x.neg_()
@@ -99,6 +101,7 @@ def main() -> None:
                 total = sample(run, flags.seconds) - own
                 client.synchronize()
                 seconds, calls = executed(server) - before
+                assert torch.equal(call().cpu(), client.gemm(x.cpu(), "w")), "a wrong answer"
                 kernels = on_gpu or seconds / calls * 1e6
                 figures = np.median(total), kernels, *np.percentile(total - kernels, [50, 99])
                 print(f"| {backend} | {name} |", *(f"{us:.1f} |" for us in figures), flush=True)

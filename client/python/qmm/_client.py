@@ -111,7 +111,7 @@ def _repeatable_computation(
         if signature and _arrays.is_on_gpu(arrays[0]):
             if _gpu.is_capturing():
                 return submit(client, *args, **kwargs).wait()
-            client._gpu_calls.raise_failure()
+            client._gpu_calls.failures.raise_if_new()
 
         deadline = failure = None
         if by_slot and channel and not channel.region.ended.is_set():
@@ -156,7 +156,7 @@ class Client(Calls):
     transport = _blocking(Calls._transport_info)
 
     def synchronize(self) -> None:
-        """Waits for PyTorch's current stream, and raises if a submitted or captured call failed."""
+        """Waits for the calls on PyTorch's current stream, and raises if any call has failed."""
         self._gpu_calls.synchronize()
 
     def close(self) -> None:

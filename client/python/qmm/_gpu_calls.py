@@ -3,7 +3,6 @@
 A slot belongs to one stream or to one graph, whose order keeps its calls apart.
 """
 
-import collections
 import functools
 import sys
 import threading
@@ -14,9 +13,10 @@ from qmm import _arrays, _gpu, _gpu_slot, _steps
 from qmm._arrays import Spec
 from qmm._channel import ChannelKeeper
 from qmm._dispatcher import Computation, Dispatcher
-from qmm._gpu_slot import GpuSlot, PreparedGpuCall, Rehearsal
+from qmm._gpu_slot import Failures, GpuSlot, PreparedGpuCall, Rehearsal
 from qmm._prepared import Signature, is_constant
-from qmm._types import Error, QuantizedTensor
+from qmm._rpc import out_of_time
+from qmm._types import QuantizedTensor
 
 T = TypeVar("T")
 
@@ -62,7 +62,7 @@ class GpuCalls:
 
     def __init__(self, dispatcher: Dispatcher, channels: ChannelKeeper, max_attempts: int):
         self._dispatcher, self._channels, self._max_attempts = dispatcher, channels, max_attempts
-        self._failures: collections.deque[Error] = collections.deque(maxlen=1)
+        self.failures = Failures()
         self._slots: dict[_Owner, list[GpuSlot]] = {}
         self._lock = threading.RLock()
 
@@ -70,8 +70,10 @@ class GpuCalls:
         self, signature: Signature, generation: object, timeout: float, build: Builder
     ) -> SubmittedCall[Any]:
         """`generation` is the catalog's, on which the digests in a request depend."""
-        self.raise_failure()
-        key, arrays = (signature.key, generation, timeout), signature.arrays
+        self.failures.raise_if_new()
+        if not timeout > 0:
+            raise out_of_time()
+        key, arrays = (signature.key, generation), signature.arrays
         if not all(_arrays.is_on_gpu(x) and x.device == arrays[0].device for x in arrays):
             raise TypeError("a call on a GPU's stream needs all its tensors on that GPU")
         with sys.modules["torch"].cuda.device(arrays[0].device):
@@ -80,25 +82,21 @@ class GpuCalls:
             try:
                 if slot is None:
                     rehearsal = self._rehearse(signature, build)
-                    slot = self._lend_with_room(owner, capture, rehearsal, timeout)
+                    slot = self._lend_with_room(owner, capture, rehearsal)
                     slot.prepare(key, rehearsal)
                 call = slot.calls[key]
-                slot.post(call, arrays)
+                slot.post(call, arrays, timeout)
                 return SubmittedCall(owner, slot, call)
             except BaseException:
                 if slot is not None:
                     slot.lent = False
                 raise
 
-    def raise_failure(self) -> None:
-        """Raises the error of a call that has failed since the last time."""
-        if self._failures:
-            raise self._failures.pop().with_traceback(None)
-
     def synchronize(self) -> None:
-        sys.modules["torch"].cuda.current_stream().synchronize()
+        if self._slots:
+            sys.modules["torch"].cuda.current_stream().synchronize()
         _gpu_slot.tidy()
-        self.raise_failure()
+        self.failures.raise_if_new()
 
     def close(self) -> None:
         """Lets the GPU finish the calls that it was given. Later replays of graphs fail."""
@@ -148,12 +146,12 @@ class GpuCalls:
             return None
 
     def _lend_with_room(
-        self, owner: _Owner, capture: _gpu.Capture | None, rehearsal: Rehearsal, timeout: float
+        self, owner: _Owner, capture: _gpu.Capture | None, rehearsal: Rehearsal
     ) -> GpuSlot:
         """One of the owner's, or else one that a destroyed graph has left, or else a new one."""
 
         def suits(slot: GpuSlot) -> bool:
-            return slot.timeout == timeout and slot.has_room(rehearsal)
+            return bool(slot.stream.device == owner[0].device) and slot.has_room(rehearsal)
 
         if slot := self._lend(owner, suits):
             return slot
@@ -163,14 +161,13 @@ class GpuCalls:
                 if slot := self._lend(other, lambda each: each.is_orphan and suits(each)):
                     break
             kept = {
-                other: [each for each in owned if each is not slot and each.region.alive]
+                other: [each for each in owned if each is not slot and not each.is_spent()]
                 for other, owned in self._slots.items()
             }
             self._slots = {other: owned for other, owned in kept.items() if owned}
         if slot is None:
             region = self._channels.open_for_gpu(rehearsal.region_bytes)
-            slot = GpuSlot(region, timeout, self._max_attempts, self._failures)
-            slot.lent = True
+            slot = GpuSlot(region, owner[0], self._max_attempts, self.failures)
         slot.assign(owner[0], capture)
         with self._lock:
             self._slots.setdefault(owner, []).append(slot)

@@ -5,13 +5,14 @@ makes no call to the GPU's driver, which might wait for the very stream that is 
 """
 
 import atexit
-import collections
+import contextlib
 import logging
+import math
 import os
-import struct
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,13 +23,14 @@ from qmm._arrays import Spec
 from qmm._connection import Retries
 from qmm._regions import Region
 from qmm._rpc import out_of_time
+from qmm._steps import Workers
 from qmm._transfer import padded
 from qmm._types import Error
 from qmm._wire import Message
 
 # Offsets in the region: of the slot's words, and of this client's requests and tensors.
 _SLOT = _slot.HEADER_BYTES
-_STATE, _ABANDONED, _SUCCESSES = _SLOT + 16, _SLOT + 20, _SLOT + 24
+_TIMEOUT, _STATE, _ABANDONED, _SUCCESSES = _SLOT, _SLOT + 16, _SLOT + 20, _SLOT + 24
 _REQUESTS, _TENSORS = _SLOT + _slot.SLOT_BYTES, 256 << 10
 _SMALLEST_REGION = 2 << 20  # the server counts no less
 
@@ -65,43 +67,71 @@ class PreparedGpuCall(NamedTuple):
     layouts: Sequence[tuple[Any, tuple[int, ...], tuple[int, ...], int]]  # for as_strided, by dtype
 
 
+class Failures:
+    """Tells each thread of a client that calls have failed, since any may hold their results.
+
+    It keeps no exception, whose traceback would keep the caller's graph alive.
+    """
+
+    def __init__(self) -> None:
+        self._latest = 0, grpc.StatusCode.OK, ""  # its number, its cause's code, and a message
+        self._raised = 0  # the last number that any thread was told
+        self._thread = threading.local()
+
+    def record(self, code: grpc.StatusCode, message: str) -> None:
+        self._latest = self._latest[0] + 1, code, message
+
+    def raise_if_new(self) -> None:
+        number, code, message = self._latest
+        known, self._thread.known = getattr(self._thread, "known", self._raised), number
+        if number != known:
+            self._raised = number
+            raise Error(grpc.StatusCode.ABORTED, message) from Error(code, "the call's own code")
+
+
 class GpuSlot:
     """Carries one call at a time, in the order of one stream or of one graph.
 
     A replay of a graph may come at any time, so the memory stays where it is until `release`.
     """
 
-    def __init__(
-        self, region: Region, timeout: float, max_attempts: int, failures: collections.deque[Error]
-    ):
-        """`failures` is told of each call that fails."""
-        self.region, self.timeout = region, timeout
+    def __init__(self, region: Region, stream: Any, max_attempts: int, failures: Failures):
+        """The slot is of no more use once `failures`, and so its client, has gone."""
+        self.region, self.stream = region, stream
         self.calls: dict[Hashable, PreparedGpuCall] = {}
-        self.lent = False  # to a call that has been submitted, and not yet waited for
-        self._max_attempts, self._failures = max_attempts, failures
+        self.lent = True  # to a call that is being submitted, or has not been waited for
+        self._graph: _gpu.GraphLifetime | None = None
+        self._max_attempts, self._failures = max_attempts, weakref.ref(failures)
         self._state, self._abandoned, self._successes = (
             _slot.word(region, offset) for offset in (_STATE, _ABANDONED, _SUCCESSES)
         )
+        self._timeout_micros = memoryview(region.memory)[_TIMEOUT:][:8].cast("Q")
         self._state[0] = _SUCCEEDED
-        struct.pack_into("<Q", region.memory, _SLOT, _slot.timeout_micros(timeout))
-        self._failure: Error | None = None
+        self._failure: tuple[grpc.StatusCode, str] | None = None
         # Of the call that the watchdog last saw unfinished.
         self._retries: Retries | None = None
         self._successes_before, self._repost_at = 0, 0.0
 
         torch = sys.modules["torch"]
-        with torch.inference_mode(False):  # or no later call outside that mode could write here
-            self._memory = _gpu.pin(region.memory)
-            self._poison = self._memory[_ABANDONED:][:4].view(torch.int32)
-        self._state_address: int = self._memory.data_ptr() + _STATE
+        try:
+            with torch.inference_mode(False):  # or no call outside that mode could write here
+                self._memory = _gpu.pin(region.memory)
+                self._poison = self._memory[_ABANDONED:][:4].view(torch.int32)
+            self._address: int = self._memory.data_ptr()
+            _WATCHDOG.watch(self)
+        except BaseException:
+            region.end()
+            with contextlib.suppress(OSError):
+                _gpu.unpin(region.memory)
+            raise
 
     def assign(self, stream: Any, capture: _gpu.Capture | None) -> None:
         """Gives a new or orphaned slot to a stream, or to the graph that the stream records."""
         self._graph = _gpu.GraphLifetime(capture.graph) if capture else None
         self.stream, self._handle = stream, stream.cuda_stream
-        self._waited = False  # a graph's previous replay may have left a call running
+        # A graph's previous replay may have left a call running, and another timeout.
+        self._waited, self._timeout = False, math.nan
         self._forget_calls()
-        _WATCHDOG.watch(self)
 
     @property
     def is_orphan(self) -> bool:
@@ -150,14 +180,19 @@ class GpuSlot:
         call = self.calls[key] = PreparedGpuCall(rehearsal.method, start, inputs, outputs, layouts)
         return call
 
-    def post(self, call: PreparedGpuCall, arrays: Sequence[Any]) -> None:
+    def post(self, call: PreparedGpuCall, arrays: Sequence[Any], timeout: float) -> None:
         """Kernels do the copying, as a small copy takes a copy engine longer."""
         self._wait()
         bitwise_or = sys.modules["torch"].bitwise_or
         for x, place in zip(arrays, call.inputs, strict=True):
             bitwise_or(x.view(place.dtype), 0, out=place)
+        if timeout != self._timeout:
+            high, low = divmod(_slot.timeout_micros(timeout), 1 << 32)
+            _gpu.write_word(self._handle, self._address + _TIMEOUT, low)
+            _gpu.write_word(self._handle, self._address + _TIMEOUT + 4, high)
+            self._timeout = timeout
         self._waited = False
-        _gpu.write_word(self._handle, self._state_address, call.request_offset)
+        _gpu.write_word(self._handle, self._address + _STATE, call.request_offset)
 
     def collect(self, call: PreparedGpuCall) -> list[Any]:
         self._wait()
@@ -175,10 +210,11 @@ class GpuSlot:
             except Error as cause:
                 advice = "; capture its graph again" if self._graph else ""
                 message = f"a call on a GPU's stream failed, and gave NaN: {cause}{advice}"
-                self._failure = Error(grpc.StatusCode.ABORTED, message)
-                self._failure.__cause__ = cause
-                logging.getLogger("qmm").error("%s", message)
-        self._failures.append(self._failure)
+                self._failure = cause.code, message
+            # A thread that logs a tensor holds the log's lock while it waits for the stream.
+            Workers().submit(lambda: logging.getLogger("qmm").error("%s", message))
+        if failures := self._failures():
+            failures.record(*self._failure)
         self.abandon()
 
     def abandon(self) -> None:
@@ -187,14 +223,16 @@ class GpuSlot:
         self.region.end()
 
     def is_spent(self) -> bool:
-        """Whether the channel has ended, and nothing can put more work for it on a stream."""
-        return not self.region.alive and (self.is_orphan if self._graph else not self.lent)
+        """Whether its channel or its client has gone, and nothing can give it more work."""
+        gone = not self.region.alive or self._failures() is None
+        return gone and (self.is_orphan if self._graph else not self.lent)
 
     def release(self) -> None:
         """Waits for the stream, and takes the memory from the GPU. For a slot that `is_spent`."""
         if self._graph is None:
             self.stream.synchronize()
         if _WATCHDOG.forget(self):
+            self.region.end()
             with sys.modules["torch"].cuda.device(self.stream.device):
                 _gpu.unpin(self.region.memory)
 
@@ -209,7 +247,7 @@ class GpuSlot:
         if self._waited:
             return
         before = self._graph and _gpu.current_capture()
-        _gpu.wait_for_bits(self._handle, self._state_address, _SUCCEEDED_OR_ABANDONED)
+        _gpu.wait_for_bits(self._handle, self._address + _STATE, _SUCCEEDED_OR_ABANDONED)
         # Older releases of HIP report success, and leave the wait out of the graph.
         if before and before == _gpu.current_capture():
             raise RuntimeError("this GPU's runtime cannot capture a wait for memory in a graph")
@@ -218,7 +256,7 @@ class GpuSlot:
     def _tend(self) -> None:
         now, successes = time.monotonic(), self._successes[0]
         if self._retries is None or successes != self._successes_before:
-            self._retries = Retries(self._max_attempts, self.timeout)
+            self._retries = Retries(self._max_attempts, self._timeout_micros[0] / 1e6 or math.inf)
             self._successes_before, self._repost_at = successes, 0.0
         if self._state[0] == _FAILED:
             offset, error = _slot.read_failure(self.region)
@@ -271,8 +309,11 @@ class _Watchdog:
 
     def stop(self) -> None:
         """Leaves no stream waiting, and no thread inside gRPC, for the interpreter's exit."""
-        for slot in self.inspect():
-            slot.abandon()
+        with self._lock:
+            slots = list(self._slots)
+            for slot in slots:
+                slot.abandon()
+        for slot in slots:
             slot.region.ended.wait(1)
 
     def leave_parent(self) -> None:

@@ -161,7 +161,8 @@ class RegionPool:
 
     def take_idle(self, gpu: Any, size: int) -> Region | None:
         with self._lock:
-            self._idle = [region for region in self._idle if region.alive]
+            # Dropping a GPU's region waits for that GPU, which the capture of a graph forbids.
+            self._idle = [each for each in self._idle if each.alive or each.gpu != gpu]
             fitting = [each for each in self._idle if each.gpu == gpu and each.size >= size]
             if not fitting:
                 return None

@@ -6,6 +6,7 @@ record work and do none. It refuses in a capture what a real driver refuses.
 
 import contextlib
 import ctypes
+import gc
 import itertools
 import queue
 import threading
@@ -33,8 +34,12 @@ class RealGpu:
     def capture(self, work):
         """Returns a graph, and what `work` returned."""
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            return graph, work()
+        gc.disable()  # Freeing another graph would ruin the capture.
+        try:
+            with torch.cuda.graph(graph):
+                return graph, work()
+        finally:
+            gc.enable()
 
     @contextlib.contextmanager
     def another_stream(self):

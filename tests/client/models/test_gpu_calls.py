@@ -1,10 +1,12 @@
 """Calls that a GPU's stream makes, eagerly and in graphs: on a real GPU, or else on stand-ins."""
 
 import gc
-import logging
 import os
 import signal
+import threading
 import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
@@ -29,7 +31,7 @@ def gpu(request, monkeypatch):
         gpu.close()
 
 
-@pytest.fixture(params=["cpu", "auto"] if REAL else ["cpu"])
+@pytest.fixture(params=["cpu", qmm._gpu.runtime()] if REAL else ["cpu"])
 def server(request, start_server):
     return start_server("--allow_shared_memory", f"--backend={request.param}")
 
@@ -69,7 +71,7 @@ def assert_failed(client, y, cause, text):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + 20
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
@@ -124,6 +126,61 @@ def test_calls_of_any_size_survive_closing(gpu, client, rows):
     assert REAL or not gpu.pinned
 
 
+def test_calls_in_quick_succession_each_see_their_own_input(gpu, server, client):
+    x = torch.randn(1, 64)
+    expected, on_gpu = client.gemm(x, "up0"), gpu.put(x)
+    count = 1000 if REAL else 20
+    results = [
+        client.submit_gemm(on_gpu.neg_(), "up0", timeout=60 + i).wait() for i in range(count)
+    ]
+    assert_same(results, [-expected, expected] * (count // 2))
+    assert server.metrics()["qmm_channels"] == 2
+
+
+def test_a_dropped_client_gives_its_channels_back(gpu, server, client):
+    x = torch.randn(1, 64)
+    y = qmm.Client(server.address).submit_gemm(gpu.put(x), "up0").wait()
+    gc.collect()
+    client.synchronize()
+    assert_same([y], [client.gemm(x, "up0")])
+    wait_until(lambda: server.metrics()["qmm_channels"] == 1)
+
+
+def test_every_thread_hears_of_a_failure_which_keeps_no_graph_alive(gpu, client):
+    x = gpu.put(torch.randn(3, 64))
+
+    def fail():
+        graph, y = gpu.capture(lambda: client.gemm(x, "up0"))
+        client.delete_weights("up0")
+        graph.replay()
+        torch.cuda.synchronize()
+        with ThreadPoolExecutor() as pool:
+            assert pool.submit(client.synchronize).exception().code == grpc.StatusCode.ABORTED
+        assert_failed(client, y, grpc.StatusCode.NOT_FOUND, "up0")
+        return weakref.ref(graph)
+
+    graph = fail()
+    wait_until(lambda: gc.collect() is not None and graph() is None)
+
+
+def test_a_thread_that_logs_a_result_does_not_hold_up_its_failure(gpu, server, client, caplog):
+    x = gpu.put(torch.randn(3, 64))
+    graph, y = gpu.capture(lambda: client.gemm(x, "up0"))
+    server.process.kill()
+    server.process.wait()
+
+    def log_result():
+        with caplog.handler.lock:
+            graph.replay()
+            y.cpu()
+
+    thread = threading.Thread(target=log_result, daemon=True)
+    thread.start()
+    wait_until(lambda: not thread.is_alive())
+    assert_failed(client, y, grpc.StatusCode.UNAVAILABLE, "gave NaN")
+    wait_until(lambda: "gave NaN" in caplog.text)
+
+
 def test_more_kinds_of_call_than_a_slot_has_room_for(gpu, server, client, monkeypatch):
     monkeypatch.setattr(qmm._gpu_slot, "_TENSORS", 26 << 10)
     inputs = [torch.randn(rows, 64) for rows in range(1, 20)] * 2
@@ -175,7 +232,7 @@ def test_a_killed_server_gives_nan_and_an_error_and_a_new_one_serves(
     server.process.kill()
     assert_failed(client, y, grpc.StatusCode.UNAVAILABLE, "channel has closed")
     assert eager.cpu().isnan().all()
-    assert [each.levelno for each in caplog.records if "NaN" in each.message] == [logging.ERROR] * 2
+    wait_until(lambda: caplog.text.count("gave NaN") == 2)
 
     server.process.wait()
     start_server(*server.process.args[-3:-1], f"--listen={server.address}")
