@@ -27,5 +27,6 @@ if(QMM_BUILD_TESTS)
   add_subdirectory(tests)
 endif()
 
+include(QmmPrecompiledHeaders)
 include(QmmPackage)
 qmm_print_summary()

@@ -53,6 +53,7 @@ function(qmm_test name)
   endif()
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES TIMEOUT 600)
+  set_property(GLOBAL APPEND PROPERTY QMM_TESTS ${name})
 endfunction()
 
 # Adds a line to the summary that ends the configure step: what is built, or why it is not.

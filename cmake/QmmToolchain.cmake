@@ -16,7 +16,8 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
 find_program(QMM_CCACHE ccache)
 if(QMM_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${QMM_CCACHE})
+  # Without this setting, ccache stores no file that uses a precompiled header.
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_SLOPPINESS=pch_defines,time_macros ${QMM_CCACHE})
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${QMM_CCACHE})
 endif()
 

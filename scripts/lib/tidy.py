@@ -24,6 +24,10 @@ def by_nvcc(command: str) -> bool:
 def flags_for_clang(source: Path, command: list[str]) -> list[str]:
     if by_nvcc(" ".join(command)):
         return CUDA_FLAGS + [flag for flag in command if flag.startswith(("-I", "-D"))]
+    # Clang cannot read GCC's precompiled headers, and without them it notices a missing #include.
+    if "-include" in command:
+        at = command.index("-include")
+        command = command[:at] + command[at + 2 :]
     # Warnings are the compiler's business, and each compiler has its own.
     return [flag for flag in command[1:] if not flag.startswith("-W") and flag != str(source)]
 
