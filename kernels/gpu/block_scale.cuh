@@ -40,7 +40,7 @@ QMM_DEVICE void StoreScale(const QuantizeJob& job, Form form, Position at, int c
   if (HasRowScale(kFormat) && IsStaged(form)) {
     if (at.col != 0) return;
     device::Store(floats + at.row, HasTensorScale(kFormat) ? tensor_scale : scale.value);
-  } else if (!HoldsCodes(form)) {
+  } else if (!HoldsCodes(form) && !(kFormat == Format::kFp8_1x128 && IsStaged(form))) {
     return;
   } else if constexpr (BlockCols(kFormat) == kWholeAxis) {
     if (at.col == 0 && (kFormat == Format::kFp8Row || at.row == 0)) {
@@ -59,7 +59,7 @@ QMM_DEVICE void StoreScale(const QuantizeJob& job, Form form, Position at, int c
   }
 }
 
-// What widening multiplies a code by. A float32 scale is left for the GEMM's epilogue.
+// What widening multiplies a code by. A float32 scale is left for the GEMM to apply.
 template <Format kFormat>
 QMM_DEVICE float WideningFactor(float scale) {
   return HasFloatScales(kFormat) ? 1.0f : scale;

@@ -30,8 +30,8 @@ struct Activations {
   // Codes as on the wire; or BF16, when dense or widened. Widened, a value is its code times its
   // one-byte block scale, if the format has one.
   const void* values = nullptr;
-  // For FP8_1X128 and the MX formats when not widened: a row's scales as on the wire, one for each
-  // block of the padded row, and finite in the padding.
+  // For FP8_1X128, and for the MX formats when not widened: a row's scales as on the wire, one for
+  // each block of the padded row, and finite in the padding.
   const void* block_scales = nullptr;
   // Row i's row, tensor or global scale is row_scales[i * row_scale_stride]; 1 when null.
   const float* row_scales = nullptr;
@@ -111,8 +111,7 @@ class Architecture {
   // Completes "the kernels need ...".
   virtual std::string_view Requirement() const = 0;
 
-  // Whether this pair's activations are staged as BF16. True of all dense and NVFP4 activations,
-  // and never of FP8_1X128.
+  // Whether this pair's activations are staged as BF16. True of all dense and NVFP4 activations.
   virtual bool WidensActivations(FormatPair pair) const = 0;
 
   // Requests of at most this many rows are launched apart from larger ones, with `decode` set, so

@@ -35,7 +35,7 @@ struct StagedLayout {
       : format(format), form(widened ? Form::kStagedValues : Form::kStagedCodes) {
     const int64_t cols = RoundUp(k, kStepK);
     row_bytes = widened ? cols * SizeOf(DType::kBF16) : CodeRowBytes(format, cols);
-    if (!widened) scale_bytes = ScaleBytes(format, 1, cols);
+    if (!widened || HasFloatScales(format)) scale_bytes = ScaleBytes(format, 1, cols);
     if (HasRowScale(format)) scale_bytes = sizeof(float);
   }
 
