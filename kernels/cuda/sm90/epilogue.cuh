@@ -9,26 +9,11 @@
 #include <numeric>
 
 #include "kernels/base/status_macros.h"
+#include "kernels/cuda/output.cuh"
 #include "kernels/cuda/sm90/ptx.cuh"
 #include "kernels/gpu/gemm.h"
 
 namespace qmm::cuda {
-
-// Adding it changes nothing, not even the sign of a zero.
-inline constexpr float kNoBias = -0.0f;
-
-QMM_DEVICE float RowScale(const gpu::Activations& a, int row) {
-  return a.row_scales != nullptr ? a.row_scales[row * a.row_scale_stride] : 1.0f;
-}
-
-QMM_DEVICE float ScaleAndBias(float sum, float row_scale, float column_scale, float bias) {
-  return __fadd_rn(__fmul_rn(__fmul_rn(sum, row_scale), column_scale), bias);
-}
-
-// Two neighbouring outputs of a 16-bit type.
-QMM_DEVICE uint32_t PackPair(DType dtype, float low, float high) {
-  return dtype == DType::kF16 ? gpu::device::PackF16(low, high) : gpu::device::PackBF16(low, high);
-}
 
 // The width of the boxes in which TMA stores a fragment of `cols` columns.
 constexpr int StoreBoxCols(int cols) { return std::gcd(cols, 64); }
@@ -75,7 +60,7 @@ class StoreEpilogue {
     }
     QMM_UNROLL
     for (int i = 0; i < kRows; ++i) {
-      if (i < rows) Store(OutputOf(row + i * step), col, y[i]);
+      if (i < rows) StoreQuad(OutputOf(row + i * step), n_, col, y[i]);
     }
   }
 
@@ -108,33 +93,6 @@ class StoreEpilogue {
     return {output_ + int64_t{row} * n_ * SizeOf(dtype_), nullptr, dtype_};
   }
 
-  // Stores four columns from `col`, a multiple of four, as far as they exist.
-  QMM_DEVICE void Store(const gpu::RowOutput& output, int col, float4 y) const {
-    if (col >= n_) return;
-    if (n_ % 4 != 0) [[unlikely]] {
-      QMM_NO_UNROLL
-      for (const int end = min(col + 4, n_); col < end; ++col, y = {y.y, y.z, y.w}) {
-        if (output.bias != nullptr) y.x += output.bias[col];
-        if (output.dtype == DType::kF32) {
-          static_cast<float*>(output.data)[col] = y.x;
-        } else {
-          static_cast<uint16_t*>(output.data)[col] = PackPair(output.dtype, y.x, 0);
-        }
-      }
-      return;
-    }
-    if (output.bias != nullptr) {
-      const float4 bias = *reinterpret_cast<const float4*>(output.bias + col);
-      y = {y.x + bias.x, y.y + bias.y, y.z + bias.z, y.w + bias.w};
-    }
-    if (output.dtype == DType::kF32) {
-      static_cast<float4*>(output.data)[col >> 2] = y;
-    } else {
-      static_cast<uint2*>(output.data)[col >> 2] = {PackPair(output.dtype, y.x, y.y),
-                                                    PackPair(output.dtype, y.z, y.w)};
-    }
-  }
-
   // Serves any output, in a loop that stays short: with few rows, fetching a long epilogue's code
   // would take longer than running it. Eight rows at a time go through shared memory.
   template <int kCount>
@@ -157,8 +115,8 @@ class StoreEpilogue {
       QMM_NO_UNROLL
       for (uint32_t i = lane; i < min(rows - top, 8) * kQuads; i += 32) {
         const int col = i % kQuads * 4;
-        Store(OutputOf(first_row + top + i / kQuads), first_col + col,
-              *reinterpret_cast<const float4*>(at(i / kQuads, col)));
+        StoreQuad(OutputOf(first_row + top + i / kQuads), n_, first_col + col,
+                  *reinterpret_cast<const float4*>(at(i / kQuads, col)));
       }
       __syncwarp();
     }
