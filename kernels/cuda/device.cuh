@@ -1,5 +1,6 @@
 // What the shared kernels in kernels/gpu need of an architecture, here for CUDA. They are compiled
-// with subnormals on, IEEE division, and no contraction of multiplies and adds.
+// with subnormals on, IEEE division, and no contraction of multiplies and adds, once for sm_90a and
+// once as compute_80 PTX.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -33,9 +34,12 @@ QMM_DEVICE uint32_t ShuffleXor(uint32_t value, int lane_mask) {
 
 // Programmatic dependent launch: a kernel may start before the previous kernel in its stream has
 // finished. It must call this before it touches memory that other kernels use. The call waits for
-// the previous kernel, and then lets the next kernel start.
+// the previous kernel, and then lets the next kernel start. Launch never starts compute_80 code
+// early.
 QMM_DEVICE void GridDependencyWait() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
+#endif
 }
 
 // Whether a kernel must load its parameters, and a request to load these values of them by here,
@@ -100,13 +104,18 @@ QMM_DEVICE uint32_t PackBF16(float low, float high) {
 
 // Four finite values, x[0] lowest. To nearest even, saturating, with the sign of zero.
 QMM_DEVICE uint32_t PackE4M3(const float* x) {
-  uint32_t codes;
+  uint32_t codes = 0;
+#if __CUDA_ARCH__ >= 890
   asm("{ .reg .b16 low, high;\n"
       "  cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
       "  cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
       "  mov.b32 %0, {low, high}; }"
       : "=r"(codes)
       : "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]));
+#else
+  QMM_UNROLL
+  for (int i = 0; i < 4; ++i) codes |= uint32_t{EncodeE4M3(x[i])} << 8 * i;
+#endif
   return codes;
 }
 

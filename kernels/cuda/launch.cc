@@ -9,6 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
+#include "kernels/cuda/sm80/tiles.h"
 #include "kernels/cuda/status.h"
 
 namespace qmm::cuda {
@@ -17,23 +18,37 @@ namespace {
 // Two blocks with this much shared memory do not fit on one of Hopper's multiprocessors.
 constexpr int kOverHalfSharedBytes = 114 << 10;
 
-// Grants a kernel its shared memory, and returns how many of its blocks the device runs at once.
-absl::StatusOr<uint32_t> Prepare(const void* kernel, const cudaLaunchConfig_t& config,
+// What launching a kernel on a device depends on.
+struct Prepared {
+  bool hopper = false;    // whether the code that the driver chose is sm_90a's and not compute_80's
+  uint32_t resident = 0;  // how many blocks run at once; only for Hopper's with shared memory
+};
+
+// Loads a kernel, and grants it its shared memory.
+absl::StatusOr<Prepared> Prepare(const void* kernel, const cudaLaunchConfig_t& config,
                                  int cluster) {
-  thread_local std::map<std::pair<int, const void*>, uint32_t> prepared;
+  thread_local std::map<std::pair<int, const void*>, Prepared> known;
   int device = 0;
   QMM_RETURN_IF_ERROR(ToStatus(cudaGetDevice(&device), "find the device"));
-  if (const auto known = prepared.find({device, kernel}); known != prepared.end()) {
-    return known->second;
+  if (const auto found = known.find({device, kernel}); found != known.end()) return found->second;
+
+  cudaFuncAttributes attributes;
+  QMM_RETURN_IF_ERROR(ToStatus(cudaFuncGetAttributes(&attributes, kernel), "load a kernel"));
+  Prepared prepared = {.hopper = attributes.ptxVersion >= 90};
+  if (config.dynamicSmemBytes > 0) {
+    const int bytes = prepared.hopper ? std::max<int>(config.dynamicSmemBytes, kOverHalfSharedBytes)
+                                      : sm80::kSharedBytes;
+    QMM_RETURN_IF_ERROR(
+        ToStatus(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+                 "reserve shared memory"));
   }
-  QMM_RETURN_IF_ERROR(
-      ToStatus(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    std::max<int>(config.dynamicSmemBytes, kOverHalfSharedBytes)),
-               "reserve shared memory"));
-  int clusters = 0;
-  QMM_RETURN_IF_ERROR(
-      ToStatus(cudaOccupancyMaxActiveClusters(&clusters, kernel, &config), "query occupancy"));
-  return prepared[{device, kernel}] = std::max(clusters, 1) * cluster;
+  if (config.dynamicSmemBytes > 0 && prepared.hopper) {
+    int clusters = 0;
+    QMM_RETURN_IF_ERROR(
+        ToStatus(cudaOccupancyMaxActiveClusters(&clusters, kernel, &config), "query occupancy"));
+    prepared.resident = std::max(clusters, 1) * cluster;
+  }
+  return known[{device, kernel}] = prepared;
 }
 
 // Found at run time, so that the library loads where there is no driver.
@@ -62,12 +77,12 @@ absl::Status Launch(const void* kernel, gpu::NativeStream stream, const Grid& gr
                                .stream = static_cast<cudaStream_t>(stream),
                                .attrs = attributes,
                                .numAttrs = 2};
-  if (grid.shared_bytes > 0) {
-    QMM_ASSIGN_OR_RETURN(const uint32_t resident, Prepare(kernel, config, grid.cluster));
-    if (grid.persistent) config.gridDim.x = std::min(grid.blocks, resident);
-    if (grid.spread && 2 * grid.blocks <= resident) config.dynamicSmemBytes = kOverHalfSharedBytes;
+  QMM_ASSIGN_OR_RETURN(const Prepared prepared, Prepare(kernel, config, grid.cluster));
+  if (grid.persistent) config.gridDim.x = std::min(grid.blocks, prepared.resident);
+  if (grid.spread && 2 * grid.blocks <= prepared.resident) {
+    config.dynamicSmemBytes = kOverHalfSharedBytes;
   }
-  if (grid.cluster == 1) config.numAttrs = 1;
+  if (grid.cluster == 1) config.numAttrs = prepared.hopper ? 1 : 0;
   void* arguments[] = {const_cast<void*>(params)};
   return ToStatus(cudaLaunchKernelExC(&config, kernel, arguments), "launch a kernel");
 }

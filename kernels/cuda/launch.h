@@ -15,15 +15,17 @@ struct Grid {
   uint32_t blocks;
   int threads;
   int cluster = 1;
-  int shared_bytes = 0;     // the same at every launch of a kernel
+  // The same at every launch of a Hopper kernel, and at most sm80::kSharedBytes for any other.
+  int shared_bytes = 0;
+  // The rest is for Hopper's kernels with shared memory.
   bool persistent = false;  // launch no more blocks than the device runs at once
   // If there is a multiprocessor for each block, keep two blocks from sharing one. A kernel that
   // starts early otherwise crowds onto the multiprocessors that its predecessor left idle.
   bool spread = false;
 };
 
-// For a kernel with one parameter. The launch is a programmatic dependent one, so the kernel must
-// call GridDependencyWait.
+// For a kernel with one parameter. The launch of sm_90a code is a programmatic dependent one, so
+// such a kernel must call GridDependencyWait.
 absl::Status Launch(const void* kernel, gpu::NativeStream stream, const Grid& grid,
                     const void* params);
 
