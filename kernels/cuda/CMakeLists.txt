@@ -32,13 +32,13 @@ if(CMAKE_VERSION VERSION_LESS 3.25.2)  # which is when CMake learned that nvcc h
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 endif()
 
-# Hopper runs machine code, and every other GPU the PTX. The driver compiles a file's PTX when one
-# of its kernels is first launched on a GPU for which the file has no machine code.
+# Ampere, Ada and Hopper run machine code, and later GPUs the PTX. The driver compiles a file's
+# PTX when one of its kernels is first launched on a GPU for which the file has no machine code.
 set(sm80_kernels sm80/gemm.cu sm80/pack.cu ${QMM_GPU_KERNELS})
 set(sm90_kernels
   sm90/fp8_gemm.cu sm90/grouped_gemm.cu sm90/mixed_gemm.cu sm90/pack.cu ${QMM_GPU_KERNELS})
 set_property(SOURCE ${sm80_kernels} APPEND PROPERTY
-  COMPILE_OPTIONS -gencode=arch=compute_80,code=compute_80)
+  COMPILE_OPTIONS -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_80,code=compute_80)
 set_property(SOURCE ${sm90_kernels} APPEND PROPERTY
   COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
 
@@ -53,4 +53,4 @@ qmm_backend(cuda
   SOURCES backend.cc launch.cc runtime.cc sm80/architecture.cc sm90/architecture.cc
     $<TARGET_OBJECTS:qmm_cuda_kernels>
   DEPS qmm_cuda_tiles qmm_gpu_host qmm_plugin_export CUDA::cudart_static)
-qmm_summarize("cuda back end" "sm_90a and compute_80 PTX, with CUDA ${CUDAToolkit_VERSION}")
+qmm_summarize("cuda back end" "sm_90a, sm_80 and compute_80 PTX, with CUDA ${CUDAToolkit_VERSION}")

@@ -1,6 +1,6 @@
 // What the shared kernels in kernels/gpu need of an architecture, here for CUDA. They are compiled
 // with subnormals on, IEEE division, and no contraction of multiplies and adds, once for sm_90a and
-// once as compute_80 PTX.
+// once for compute_80.
 #pragma once
 
 #include <cuda_runtime.h>

@@ -13,7 +13,7 @@ namespace qmm::cuda::sm80 {
 inline constexpr int kSharedBytes = 99 << 10;
 
 // Requests of at most this many rows split K.
-inline constexpr int kDecodeRows = 32;
+inline constexpr int kDecodeRows = 64;
 
 // A team of warps multiplies `rows` rows of activations by a panel of weights for each warp. Where
 // K is split, a block either has a team for each split, or one team that takes the splits in turn.

@@ -11,7 +11,7 @@ function(qmm_peer name)
   target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
   target_link_options(${target} PRIVATE LINKER:--exclude-libs,ALL)
   set_target_properties(${target} PROPERTIES
-    PREFIX "" OUTPUT_NAME ${name} CXX_VISIBILITY_PRESET hidden CUDA_ARCHITECTURES 90
+    PREFIX "" OUTPUT_NAME ${name} CXX_VISIBILITY_PRESET hidden CUDA_ARCHITECTURES "80;90-real"
     INSTALL_RPATH_USE_LINK_PATH ON LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${peer_dir})
   add_dependencies(qmm-bench ${target})
   install(TARGETS ${target} DESTINATION ${peer_dir} COMPONENT peers)
