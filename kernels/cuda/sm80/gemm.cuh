@@ -86,8 +86,10 @@ class GemmBlock {
     int split_end = params_.split_steps;
     int full = 0;
     int empty = kAhead % kStages;
+    // Teams that share the block's barrier all go round as often, even if the last has less to do.
+    const int loop_end = kWarps > 1 && kTeams > 1 ? first_step + params_.split_steps : end_step;
     QMM_NO_UNROLL
-    for (int step = first_step; step < end_step; ++step) {
+    for (int step = first_step; step < loop_end; ++step) {
       if (kInTurn && step == split_end) {
         AddTo(earlier_splits, sums);
         sums = {};
@@ -95,7 +97,7 @@ class GemmBlock {
       }
       CpAsyncWaitGroup<kAhead - 1>();
       SyncTeam();
-      Multiply(stages[full], sums);
+      if (step < end_step) Multiply(stages[full], sums);
       if (kAhead == kStages) SyncTeam();
       loader.LoadNext(stages[empty]);
       empty = kAhead == kStages ? Next(full) : full;
@@ -232,11 +234,7 @@ class GemmBlock {
     return params_.source_rows != nullptr ? params_.source_rows[row] : row;
   }
 
-  QMM_DEVICE void SyncTeam() const {
-    static_assert(kWarps == 1 || kTeams <= 2);
-    if (kWarps == 1) return BarWarpSync();
-    team_ == 0 ? BarSync<1, kTeamThreads>() : BarSync<2, kTeamThreads>();
-  }
+  static QMM_DEVICE void SyncTeam() { kWarps == 1 ? BarWarpSync() : gpu::device::BlockBarrier(); }
 
   QMM_DEVICE void Multiply(Stage& stage, Sums& sums) const {
     const Chunk* scales = stage.chunks + kScalesAt + warp_ * kScaleChunks;

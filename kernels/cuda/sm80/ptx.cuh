@@ -42,12 +42,6 @@ QMM_DEVICE void CpAsyncWaitGroup() {
 
 QMM_DEVICE void BarWarpSync() { __syncwarp(); }
 
-// Barrier 0 is the block's.
-template <int kBarrier, int kThreads>
-QMM_DEVICE void BarSync() {
-  asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
-}
-
 // Loads four 8 x 8 matrices of 16-bit elements. Lane l names row l % 8 of matrix l / 8, which
 // is `offset` bytes past `row`. A constant offset becomes part of the instruction.
 QMM_DEVICE void Ldmatrix(uint32_t (&matrices)[4], const void* row, int offset) {
