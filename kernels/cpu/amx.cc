@@ -97,9 +97,20 @@ class ScaledFp4 {
 // Prefetches as many bytes as one step has for one vector of columns, from further on in memory.
 template <Encoding kEncoding>
 HWY_INLINE void ReadAhead(const uint8_t* chunks, int step, int v) {
-  constexpr int kReadAhead = 4096;
+  constexpr int kReadAhead = 1024;
+  constexpr int kFarAhead = 12288;
   constexpr int kShareBytes = Source<kEncoding>::kLayout.bytes() / (kChunkSteps * kStripVectors);
-  Prefetch<kShareBytes>(chunks + kReadAhead + (step * kStripVectors + v) * kShareBytes);
+  const uint8_t* share = chunks + (step * kStripVectors + v) * kShareBytes;
+  Prefetch<kShareBytes>(share + kReadAhead);
+  // The second-level cache fills faster from several pages at once, so take a line of each in turn.
+  constexpr int kPages = 2;
+  constexpr uintptr_t kPage = 4096, kGroup = kPages * kCacheLine, kWindow = kPages * kPage;
+  const uintptr_t first = reinterpret_cast<uintptr_t>(share + kFarAhead) & -kGroup;
+  for (uintptr_t at = first; at < first + kShareBytes; at += kGroup) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    const char* line = reinterpret_cast<const char*>((at & -kWindow) + at % kWindow / kPages);
+    for (int page = 0; page < kPages; ++page) __builtin_prefetch(line + page * kPage, 0, 2);
+  }
 }
 
 // Decodes one step of the span's weights for one vector of columns, and passes each of its 16 words
