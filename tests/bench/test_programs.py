@@ -116,3 +116,10 @@ def test_the_python_round_trip_is_timed_on_both_transports():
     rows = [line.split(" | ") for line in done.stdout.splitlines() if "NumPy" in line]
     assert [row[2] for row in rows] == ["channel", "unary"]
     assert all(float(row[3]) > float(row[4]) > 0 for row in rows)
+
+
+def test_walkers_are_timed_with_batching_off_and_on():
+    flags = [f"--build={BUILD}", "--layers=2", "--rounds=1", "--seconds=0.05"]
+    done = run(sys.executable, ROOT / "tests/bench/walkers.py", *flags)
+    assert done.returncode == 0, done.stderr
+    assert 1 <= float(done.stdout.rpartition("mean batch")[2]) <= 4
