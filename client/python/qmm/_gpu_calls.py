@@ -9,11 +9,11 @@ import threading
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from qmm import _arrays, _gpu, _gpu_slot, _steps
+from qmm import _arrays, _gpu, _steps, _watchdog
 from qmm._arrays import Spec
 from qmm._channel import ChannelKeeper
 from qmm._dispatcher import Computation, Dispatcher
-from qmm._gpu_slot import Failures, GpuSlot, PreparedGpuCall, Rehearsal
+from qmm._gpu_slot import GpuSlot, PreparedGpuCall, Rehearsal
 from qmm._prepared import Signature, is_constant
 from qmm._rpc import out_of_time
 from qmm._types import QuantizedTensor
@@ -44,9 +44,7 @@ class SubmittedCall(Generic[T]):
             raise ValueError("this call has been waited for already")
         with sys.modules["torch"].cuda.device(slot.stream.device):
             if _current_owner()[0] != self._owner:
-                raise ValueError(
-                    "wait for a call on the stream, and in the graph, that submitted it"
-                )
+                raise ValueError("wait on the stream, and in the graph, that submitted it")
             results: Any = slot.collect(self._call)
         self._slot, slot.lent = None, False
         result: T = results if self._call.method == "MultiGemm" else results[0]
@@ -62,7 +60,7 @@ class GpuCalls:
 
     def __init__(self, dispatcher: Dispatcher, channels: ChannelKeeper, max_attempts: int):
         self._dispatcher, self._channels, self._max_attempts = dispatcher, channels, max_attempts
-        self.failures = Failures()
+        self.failures = _watchdog.Failures()
         self._slots: dict[_Owner, list[GpuSlot]] = {}
         self._lock = threading.RLock()
 
@@ -95,7 +93,7 @@ class GpuCalls:
     def synchronize(self) -> None:
         if self._slots:
             sys.modules["torch"].cuda.current_stream().synchronize()
-        _gpu_slot.tidy()
+        _watchdog.tidy()
         self.failures.raise_if_new()
 
     def close(self) -> None:
@@ -105,7 +103,7 @@ class GpuCalls:
         for slot in slots:
             sys.modules["torch"].cuda.synchronize(slot.stream.device)
             slot.region.end()
-        _gpu_slot.tidy()
+        _watchdog.tidy()
 
     def _rehearse(self, signature: Signature, build: Builder) -> Rehearsal:
         """Makes the call from the host, on zeros.
@@ -155,7 +153,7 @@ class GpuCalls:
 
         if slot := self._lend(owner, suits):
             return slot
-        _gpu_slot.tidy()
+        _watchdog.tidy()
         with self._lock:
             for other in self._slots:
                 if slot := self._lend(other, lambda each: each.is_orphan and suits(each)):

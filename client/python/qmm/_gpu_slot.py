@@ -1,16 +1,8 @@
-"""A channel of one slot whose calls a GPU's stream posts, by the protocol of channel_layout.h.
+"""A channel of one slot whose calls a GPU's stream posts, by the protocol of channel_layout.h."""
 
-A stream's wait has no timeout, so a watchdog thread ends the waits that the server will not. It
-makes no call to the GPU's driver, which might wait for the very stream that is stuck.
-"""
-
-import atexit
 import contextlib
-import logging
 import math
-import os
 import sys
-import threading
 import time
 import weakref
 from collections.abc import Hashable, Sequence
@@ -23,9 +15,9 @@ from qmm._arrays import Spec
 from qmm._connection import Retries
 from qmm._regions import Region
 from qmm._rpc import out_of_time
-from qmm._steps import Workers
 from qmm._transfer import padded
 from qmm._types import Error
+from qmm._watchdog import WATCHDOG, Failure, Failures
 from qmm._wire import Message
 
 # Offsets in the region: of the slot's words, and of this client's requests and tensors.
@@ -36,7 +28,6 @@ _SMALLEST_REGION = 2 << 20  # the server counts no less
 
 _SUCCEEDED, _FAILED = 1, 2
 _SUCCEEDED_OR_ABANDONED = 1 | 1 << 32
-_LOOK_SECONDS = 0.02  # between the watchdog's looks
 
 
 class Rehearsal(NamedTuple):
@@ -67,28 +58,6 @@ class PreparedGpuCall(NamedTuple):
     layouts: Sequence[tuple[Any, tuple[int, ...], tuple[int, ...], int]]  # for as_strided, by dtype
 
 
-class Failures:
-    """Tells each thread of a client that calls have failed, since any may hold their results.
-
-    It keeps no exception, whose traceback would keep the caller's graph alive.
-    """
-
-    def __init__(self) -> None:
-        self._latest = 0, grpc.StatusCode.OK, ""  # its number, its cause's code, and a message
-        self._raised = 0  # the last number that any thread was told
-        self._thread = threading.local()
-
-    def record(self, code: grpc.StatusCode, message: str) -> None:
-        self._latest = self._latest[0] + 1, code, message
-
-    def raise_if_new(self) -> None:
-        number, code, message = self._latest
-        known, self._thread.known = getattr(self._thread, "known", self._raised), number
-        if number != known:
-            self._raised = number
-            raise Error(grpc.StatusCode.ABORTED, message) from Error(code, "the call's own code")
-
-
 class GpuSlot:
     """Carries one call at a time, in the order of one stream or of one graph.
 
@@ -107,7 +76,7 @@ class GpuSlot:
         )
         self._timeout_micros = memoryview(region.memory)[_TIMEOUT:][:8].cast("Q")
         self._state[0] = _SUCCEEDED
-        self._failure: tuple[grpc.StatusCode, str] | None = None
+        self._failure: Failure | None = None
         # Of the call that the watchdog last saw unfinished.
         self._retries: Retries | None = None
         self._successes_before, self._repost_at = 0, 0.0
@@ -118,7 +87,7 @@ class GpuSlot:
                 self._memory = _gpu.pin(region.memory)
                 self._poison = self._memory[_ABANDONED:][:4].view(torch.int32)
             self._address: int = self._memory.data_ptr()
-            _WATCHDOG.watch(self)
+            WATCHDOG.watch(self)
         except BaseException:
             region.end()
             with contextlib.suppress(OSError):
@@ -208,13 +177,10 @@ class GpuSlot:
             try:
                 return self._tend()
             except Error as cause:
-                advice = "; capture its graph again" if self._graph else ""
-                message = f"a call on a GPU's stream failed, and gave NaN: {cause}{advice}"
-                self._failure = cause.code, message
-            # A thread that logs a tensor holds the log's lock while it waits for the stream.
-            Workers().submit(lambda: logging.getLogger("qmm").error("%s", message))
+                self._failure = Failure(cause.code, cause.message, self._graph is not None)
+            self._failure.log()
         if failures := self._failures():
-            failures.record(*self._failure)
+            failures.record(self._failure)
         self.abandon()
 
     def abandon(self) -> None:
@@ -231,7 +197,7 @@ class GpuSlot:
         """Waits for the stream, and takes the memory from the GPU. For a slot that `is_spent`."""
         if self._graph is None:
             self.stream.synchronize()
-        if _WATCHDOG.forget(self):
+        if WATCHDOG.forget(self):
             self.region.end()
             with sys.modules["torch"].cuda.device(self.stream.device):
                 _gpu.unpin(self.region.memory)
@@ -268,68 +234,3 @@ class GpuSlot:
             raise Error(grpc.StatusCode.UNAVAILABLE, "the channel has closed")
         if now > self._retries.deadline:
             raise out_of_time()
-
-
-class _Watchdog:
-    """Keeps every slot of the process that is pinned, and has a thread while there are any."""
-
-    def __init__(self) -> None:
-        self._inherited: list[GpuSlot] = []
-        self._slots: set[GpuSlot] = set()
-        self._lock, self._running = threading.RLock(), False
-
-    def watch(self, slot: GpuSlot) -> None:
-        with self._lock:
-            self._slots.add(slot)
-            if not self._running:
-                threading.Thread(target=self._run, name="qmm watchdog", daemon=True).start()
-                self._running = True
-
-    def forget(self, slot: GpuSlot) -> bool:
-        """False if another thread did so first."""
-        with self._lock:
-            known = slot in self._slots
-            slot.inspect()
-            self._slots.discard(slot)
-            return known
-
-    def inspect(self) -> list[GpuSlot]:
-        with self._lock:
-            for slot in self._slots:
-                slot.inspect()
-            return list(self._slots)
-
-    def _run(self) -> None:
-        while True:
-            time.sleep(_LOOK_SECONDS)
-            with self._lock:
-                self._running = bool(self.inspect())
-                if not self._running:
-                    return
-
-    def stop(self) -> None:
-        """Leaves no stream waiting, and no thread inside gRPC, for the interpreter's exit."""
-        with self._lock:
-            slots = list(self._slots)
-            for slot in slots:
-                slot.abandon()
-        for slot in slots:
-            slot.region.ended.wait(1)
-
-    def leave_parent(self) -> None:
-        """The parent's slots are never freed in a forked child, since that would end them."""
-        self._inherited += self._slots
-        self._slots, self._lock, self._running = set(), threading.RLock(), False
-
-
-_WATCHDOG = _Watchdog()
-atexit.register(_WATCHDOG.stop)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_WATCHDOG.leave_parent)
-
-
-def tidy() -> None:
-    """Records any failure so far, and releases the slots that are spent."""
-    for slot in _WATCHDOG.inspect():
-        if slot.is_spent() and not _gpu.is_capturing():
-            slot.release()

@@ -26,7 +26,7 @@ def gpu(request, monkeypatch):
     yield gpu
     gc.collect()
     torch.cuda.synchronize()
-    qmm._gpu_slot.tidy()
+    qmm._watchdog.tidy()
     if not REAL:
         gpu.close()
 
