@@ -32,7 +32,8 @@ FROM ${ROCM_IMAGE} AS build-rocm
 COPY --from=micromamba /bin/micromamba /usr/local/bin/
 COPY . /src
 ARG QMM_COMMIT
-RUN /src/deploy/conda/build hip
+ARG CMAKE_FLAGS
+RUN /src/deploy/conda/build hip $CMAKE_FLAGS
 
 FROM ${VLLM_IMAGE} AS build-vllm
 COPY --from=micromamba /bin/micromamba /usr/local/bin/
@@ -74,7 +75,7 @@ FROM runtime AS cuda
 COPY --from=build-cuda /opt/qmm /opt/qmm
 RUN --mount=type=bind,source=deploy,target=/mnt /mnt/check-links /opt/qmm
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute \
-    LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 CUDA_CACHE_PATH=/tmp/cuda-cache
 ENTRYPOINT ["qmm-server", "--backend=cuda", "--metrics_listen=0.0.0.0:9090"]
 CMD ["--listen=0.0.0.0:50051"]
 

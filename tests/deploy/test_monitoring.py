@@ -26,14 +26,14 @@ def get(url):
 
 @pytest.fixture(scope="module")
 def server():
-    with ServerProcess(BUILD / "bin/qmm-server", "--backend=cpu") as process:
+    with ServerProcess(BUILD / "bin/qmm-server", "--backend=cpu", "--allow_shared_memory") as process:
         yield process
 
 
 def make_traffic(server):
     address = f"--server={server.address}"
     load = ["--rpc=gemm,feed_forward", "--shape=2x128x128", "--warmup=0s", "--duration=1s"]
-    run(BUILD / "bin/qmm-loadgen", address, *load)
+    run(BUILD / "bin/qmm-loadgen", address, "--transport=unary,channel", *load)
     assert run(BUILD / "bin/qmm", address, "rm", "absent", check=False).returncode != 0
 
 
@@ -91,6 +91,11 @@ def test_legends_name_only_the_rpcs_in_use_and_uploads_do_not_dwarf_latencies(pr
     assert "RunOp" not in rpcs("Calls")
     for quantile in ("Median", "p99"):
         assert rpcs(f"{quantile} latency of compute calls") == {"ScaledGemm", "FeedForward"}
+
+
+def test_the_dashboard_shows_the_calls_on_channels(prometheus):
+    (panel,) = (panel for panel in PANELS if panel["title"] == "Calls through channels")
+    assert float(*numbers(prometheus, queries(panel)[0])) > 0
 
 
 def test_the_dashboard_can_list_instances(prometheus):

@@ -32,6 +32,13 @@ TEST(SimulatorTest, ShufflesAndBarriersCarryValuesBetweenThreads) {
   EXPECT_THAT(totals, testing::Each(128 * 129 / 2));
 }
 
+TEST(SimulatorTest, CountsLoadsAndWavesThatMultiplyNothing) {
+  const test::DeviceVector<uint32_t> word(std::vector<uint32_t>{7});
+  const sim::Report report = sim::Run(3, 2 * kWaveSize, [&] { Load(word.data()); }).value();
+  EXPECT_EQ(report.lane_loads, 3 * 2 * kWaveSize);
+  EXPECT_EQ(report.idle_waves, 3 * 2);
+}
+
 TEST(SimulatorTest, ReportsLanesThatSkipABarrierOrShuffle) {
   EXPECT_THAT(FaultOf([] {
                 if (LaneIndex() < 40) BlockBarrier();

@@ -40,8 +40,8 @@
     {{- if (.Values.vllm).enabled }}
     - {name: socket, mountPath: /run/qmm}
     {{- end }}
-    {{- if eq .Values.backend "hip" }}
-    # HIP compiles its copy kernels here when it makes its first stream.
+    {{- if ne .Values.backend "cpu" }}
+    # HIP compiles its copy kernels here, and CUDA keeps what it compiles for GPUs after Hopper.
     - {name: tmp, mountPath: /tmp}
     {{- end }}
     {{- if .Values.weights.volume }}

@@ -13,6 +13,8 @@ spec:
       maxSurge: 1
       maxUnavailable: 1
   {{- end }}
+  # The usual ten minutes, on top of the time that the weights may take.
+  progressDeadlineSeconds: {{ add .Values.weights.loadSeconds 600 }}
   selector:
     matchLabels:
       {{- include "qmm.selector" . | nindent 6 }}
@@ -61,7 +63,7 @@ spec:
         {{- if (.Values.vllm).enabled }}
         - {name: socket, emptyDir: {}}
         {{- end }}
-        {{- if eq .Values.backend "hip" }}
+        {{- if ne .Values.backend "cpu" }}
         - {name: tmp, emptyDir: {}}
         {{- end }}
         {{- with .Values.weights.volume }}
