@@ -26,7 +26,9 @@ def get(url):
 
 @pytest.fixture(scope="module")
 def server():
-    with ServerProcess(BUILD / "bin/qmm-server", "--backend=cpu", "--allow_shared_memory") as process:
+    with ServerProcess(
+        BUILD / "bin/qmm-server", "--backend=cpu", "--allow_shared_memory"
+    ) as process:
         yield process
 
 
