@@ -178,15 +178,18 @@ absl::StatusOr<std::shared_ptr<ResidentLayer>> LayerCache::Find(const LayerSpec&
                                    [](const auto& each) { return each.second.last_find; }));
   }
   layers_.emplace(spec, Cached{layer, removals, ++finds_});
+  swept_removals_ = std::min(swept_removals_, removals);  // a sweep may have come meanwhile
   return layer;
 }
 
 void LayerCache::DropStale() {
   // Calls take the lock between two layers, as checking a whole model takes milliseconds.
   std::unique_lock lock(mutex_);
+  const uint64_t removals = weights_.removals();
+  if (std::exchange(swept_removals_, removals) == removals) return;
   std::vector<LayerSpec> unchecked;
   for (const auto& [spec, cached] : layers_) {
-    if (cached.removals != weights_.removals()) unchecked.push_back(spec);
+    if (cached.removals != removals) unchecked.push_back(spec);
   }
   lock.unlock();
   for (const LayerSpec& spec : unchecked) {

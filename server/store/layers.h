@@ -103,6 +103,7 @@ class LayerCache {
   Layers layers_;
   int64_t matrices_ = 0;
   uint64_t finds_ = 0;
+  uint64_t swept_removals_ = 0;  // the store's count at which DropStale has nothing to check
 };
 
 }  // namespace qmm::server
