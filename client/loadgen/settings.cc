@@ -18,6 +18,7 @@
 #include "kernels/base/status_macros.h"
 
 using List = std::vector<std::string>;
+constexpr int kDefaultTopK = 2;
 
 ABSL_FLAG(List, shape, {},
           "Products as MxNxK, for Quantize MxK, or for FeedForward TOKENSxINTERMEDIATExHIDDEN, "
@@ -32,7 +33,7 @@ ABSL_FLAG(
     "Decoder blocks in a preset's chain, each with weights of its own, or all for the whole model");
 ABSL_FLAG(List, rpc, {"gemm"}, "Any of gemm, quantize and feed_forward");
 ABSL_FLAG(int, experts, 0, "For --rpc=feed_forward: the experts in a layer, or 0 for a dense one");
-ABSL_FLAG(int, top_k, 2, "How many of --experts each token chooses");
+ABSL_FLAG(int, top_k, kDefaultTopK, "How many of --experts each token chooses");
 ABSL_FLAG(List, format, {"fp8_row"},
           "The weights' formats, ACTIVATIONS:WEIGHTS pairs such as bf16:mxfp4, or all");
 ABSL_FLAG(List, transport, {"auto"}, "Any of auto, unary, stream, shm, device and channel");
@@ -248,11 +249,13 @@ Mix ReadMix(Reader& read) {
 
   const bool feed_forward = std::ranges::count(mix.rpcs, Rpc::kFeedForward) != 0;
   const bool gemm = feed_forward || std::ranges::count(mix.rpcs, Rpc::kGemm) != 0;
-  read.Require(mix.experts >= 0 && mix.experts <= 1 << 16, "--experts: expected 0 to 65536");
+  read.Require(mix.experts >= 0 && mix.experts <= 4096, "--experts: expected 0 to 4096");
   read.Require(feed_forward || mix.experts == 0, "--experts needs --rpc=feed_forward");
   if (mix.experts > 0) mix.top_k = GetFlag(FLAGS_top_k);
-  read.Require(mix.experts <= 0 || (mix.top_k >= 1 && mix.top_k <= mix.experts),
-               "--top_k: expected 1 to --experts");
+  read.Require(mix.experts > 0 || GetFlag(FLAGS_top_k) == kDefaultTopK, "--top_k needs --experts");
+  read.Require(
+      mix.experts <= 0 || (mix.top_k >= 1 && mix.top_k <= std::min<int64_t>(mix.experts, 64)),
+      "--top_k: expected 1 to --experts, and at most 64");
   read.Require(!mix.rpcs.empty() && !formats.empty() && !mix.routes.empty(),
                "--rpc, --format and --transport cannot be empty");
   read.Require(!gemm || std::ranges::count(mix.shapes, 0, &GemmShape::n) == 0,
