@@ -31,7 +31,9 @@ LayerKind KindOf(const std::string& name, int64_t rows, const ModelConfig& confi
                  name)) {
     return LayerKind::kEmbedding;
   }
-  if (MatchesAny({"gate.weight", "router", "shared_expert_gate"}, name)) return LayerKind::kRouter;
+  if (MatchesAny({"gate.weight", "gate.wg", "router", "shared_expert_gate"}, name)) {
+    return LayerKind::kRouter;
+  }
   const bool head = rows == config.vocab_size && !IsNumbered(name);
   return head ? LayerKind::kOutputHead : LayerKind::kLinear;
 }

@@ -10,6 +10,7 @@ _SETTINGS = {
     "gemma": {"head_dim": 32},
     "gpt_neox": {},
     "granitemoe": _EXPERTS | {"tie_word_embeddings": True},
+    "hunyuan_v1_moe": {"num_experts": 4, "moe_topk": 2, "head_dim": 32},
     "mixtral": _EXPERTS,
     "gpt_oss": _EXPERTS | {"head_dim": 32, "intermediate_size": 128},  # square, as the real one is
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},

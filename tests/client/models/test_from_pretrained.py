@@ -10,7 +10,13 @@ import torch
 from families import small_model
 from layers import error
 from safetensors.torch import load_file, save_file
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import (
+    DistilBertConfig,
+    DistilBertForMaskedLM,
+    GPT2Config,
+    GPT2LMHeadModel,
+    LlamaForCausalLM,
+)
 
 import qmm
 import qmm.torch
@@ -84,8 +90,38 @@ def test_a_checkpoint_of_the_base_model_alone(client, tokens, tmp_path):
     assert torch.equal(served(tokens).logits, qmm.torch.offload(model, client)(tokens).logits)
 
 
+def test_a_tied_head_with_a_bias_stays(client, tokens, tmp_path):
+    config = DistilBertConfig(vocab_size=256, dim=64, hidden_dim=96, n_layers=1, n_heads=2)
+    dense = DistilBertForMaskedLM(config).eval()
+    dense.vocab_projector.bias.normal_()
+    dense.save_pretrained(tmp_path)
+    model = qmm.torch.from_pretrained(tmp_path, client, model_class=DistilBertForMaskedLM)
+    assert error(model(tokens).logits, dense(tokens).logits) < 0.05
+
+
+class WithTable(LlamaForCausalLM):
+    """As DeepSeek-V4 has, to route tokens by their ids."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.table = torch.nn.Buffer(torch.arange(8).view(4, 2))
+
+
+def test_a_table_of_integers_is_not_taken_for_codes(client, llama, tmp_path):
+    WithTable(llama.config).save_pretrained(tmp_path)
+    model = qmm.torch.from_pretrained(tmp_path, client, model_class=WithTable)
+    assert model.table.flatten().tolist() == list(range(8))
+
+
+def test_the_older_name_of_dtype(client, llama, tmp_path):
+    llama.half().save_pretrained(tmp_path)
+    assert qmm.torch.from_pretrained(tmp_path, client, torch_dtype="auto").dtype == torch.float16
+
+
 def test_patterns_and_the_arguments_of_transformers(client, granite, tokens, tmp_path):
     granite.save_pretrained(tmp_path)
+    with pytest.raises(TypeError, match="include and exclude take"):
+        qmm.torch.from_pretrained(tmp_path, client, exclude=None)
     model = qmm.torch.from_pretrained(
         tmp_path, client, include="experts", prefix="a/", dtype=torch.bfloat16, use_cache=False
     )
@@ -103,8 +139,8 @@ def test_the_head_keeps_eight_bits(cli, client, folder, put_first):
     if put_first:
         cli("put", "m", "--format=nvfp4")
         assert type(qmm.torch.from_pretrained(folder, client, None).lm_head) is torch.nn.Linear
-    for _ in range(2):
-        model = qmm.torch.from_pretrained(folder, client, "NVFP4")
+    for format in ("NVFP4", "NVFP4", None):
+        model = qmm.torch.from_pretrained(folder, client, format)
         assert model.lm_head.weights.format == "fp8_row"
         assert model.model.layers[0].mlp.down_proj.weights.format == "nvfp4"
     cli("put", "m", "--format=nvfp4")
@@ -197,7 +233,13 @@ def test_a_matrix_with_a_nan_is_refused_by_name(cli, client, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "format"), [("llama", "nvfp4"), ("granitemoe", "mxfp4"), ("qwen3_moe", "nvfp4")]
+    ("family", "format"),
+    [
+        ("llama", "nvfp4"),
+        ("granitemoe", "mxfp4"),
+        ("qwen3_moe", "nvfp4"),
+        ("hunyuan_v1_moe", "fp8_row"),
+    ],
 )
 def test_a_quantized_checkpoint_goes_as_it_is(
     cli, client, program, tokens, tmp_path, family, format

@@ -183,11 +183,15 @@ def test_saving_is_never_incomplete_in_silence(served, tmp_path):
         lambda w: w.sum(),
         lambda w: w.to(torch.float16),
         lambda w: w.data,
+        lambda w: setattr(w, "data", torch.zeros(32)),
+        lambda w: w.__setitem__(..., 0),
     ],
 )
 def test_computing_with_a_weight_says_what_to_do(client, use):
-    with pytest.raises(RuntimeError, match="exclude='first'"):
-        use(qmm.torch.offload(Reuse(), client).first.weight)
+    layer = qmm.torch.offload(Reuse(), client).first
+    for absent in (layer.weight, layer.bias):
+        with pytest.raises(RuntimeError, match="exclude='first'"):
+            use(absent)
 
 
 def test_a_weight_tells_its_type(client):

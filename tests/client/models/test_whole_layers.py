@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 import torch
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from families import small_model
 from hub import GRANITE, download
 from layers import error, rounded
@@ -169,6 +170,54 @@ def test_an_mlp_goes_layer_by_layer_while_one_call_would_differ(client, sent):
     assert torch.equal(model[0](x), client.gemm(x, model[0].weights))
     model[1] = nn.Tanh()
     assert calls() == apart
+
+
+def patch_forward(module):
+    module.forward = lambda x, original=module.forward: -original(x)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model, _: patch_forward(model.down),
+        lambda model, _: setattr(model, "limit", 0.1),
+        lambda _, patcher: patcher.setattr(Mlp, "forward", lambda m, x: -clamped(m, x)),
+    ],
+    ids=["a child's forward", "a setting", "the class's forward"],
+)
+def test_an_mlp_follows_a_later_change(client, sent, monkeypatch, change, compiled):
+    model, x = Mlp(clamped), torch.randn(8, 32)
+    local = copy.deepcopy(model)
+    served = qmm.torch.offload(nn.Sequential(model), client)
+    if compiled:
+        torch.compiler.reset()
+        served = torch.compile(served, fullgraph=True, backend="eager")
+    sent.clear()
+    before = served(x)
+    assert methods(sent) == ["FeedForward"]
+    for each in (model, local):
+        change(each, monkeypatch)
+    assert error(served(x), local(x)) < 0.1 < 0.5 < error(before, local(x))
+
+
+def test_a_layer_with_a_forward_of_its_own_stays(client):
+    model, x = Mlp(swiglu), torch.randn(8, 32)
+    patch_forward(model.down)
+    add_hook_to_module(model.up, AlignDevicesHook("cpu"))  # as a device_map does
+    expected = model(x)
+    with pytest.warns(UserWarning, match="'down.weight'"):
+        qmm.torch.offload(model, client)
+    assert (type(model.down), type(model.up)) == (nn.Linear, qmm.torch.RemoteLinear)
+    assert error(model(x), expected) < 0.1
+
+
+def test_an_mlp_that_holds_a_plain_tensor_goes_layer_by_layer(client):
+    model, x = Mlp(lambda m, x: swiglu(m, x) + m.steering), torch.randn(8, 32)
+    model.steering = torch.zeros(())
+    before = qmm.torch.offload(model, client)(x)
+    model.steering.fill_(1)
+    assert error(model(x), before + 1) < 0.01
 
 
 def test_an_mlp_that_the_server_refuses_goes_layer_by_layer(client, sent):

@@ -74,7 +74,9 @@ class Checkpoint:
             skipped = re.findall(r"^skipped +(\S+) +(?!not a matrix)(\S.*)", plan, re.MULTILINE)
             self.refusals = [f"{name}: {reason}" for name, reason in skipped]
             return
-        for name, (*_, shape) in self.tensors.items():
+        for name, (*_, dtype, shape) in self.tensors.items():
+            if dtype not in _DENSE_TYPES:
+                continue
             if len(shape) == 2:
                 self.layers.add(name)
             elif len(shape) == 3:

@@ -10,7 +10,9 @@ from torch import nn
 
 _LARGE_MATRIX_BYTES = 256 << 10
 # Output heads and routers, which quantized checkpoints leave dense.
-_CUSTOMARILY_LOCAL = re.compile(r"(^|\.)(lm_head|embed_out|router|(shared_expert_)?gate\.weight)\b")
+_CUSTOMARILY_LOCAL = re.compile(
+    r"(^|\.)(lm_head|embed_out|router|(shared_expert_)?gate\.(weight|wg))\b"
+)
 
 
 def _bytes_of(parameters: Iterable[torch.Tensor]) -> int:

@@ -46,9 +46,17 @@ class RemoteLinear(RemoteModule):
         super().__init__(name, local, matrix_of(local))
         self._link, self.weights = link, weights
         self.out_features, self.in_features = weights.shape
-        self.bias, self._has_low_rank = None, low_rank is not None
+        self._has_low_rank = low_rank is not None
+        empty = self._buffers["weight"].clone() if weights.has_bias else None
+        self.register_buffer("bias", empty, persistent=False)
         for letter, factor in zip("vu", low_rank or (None, None), strict=True):
             self.register_buffer(letter, factor, persistent=False)
+
+    @property
+    def bias(self) -> torch.Tensor | None:
+        """Empty, as `weight` is, if the server adds a bias."""
+        bias = super().__getattr__("bias")
+        return None if bias is None else self._guarded(bias)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         y = _operators.linear(_operators.autocast(input), self._handle, self.out_features)

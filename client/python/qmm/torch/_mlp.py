@@ -31,10 +31,22 @@ class _StandIn(nn.Module):
         return input @ self._v @ self._u + self._offset
 
 
+def _traits(module: nn.Module, ignored: Sequence[str] = ()) -> tuple[Any, dict[str, Any]]:
+    """The code and the settings that decide what a module does with its children."""
+    return type(module).forward, {
+        name: value
+        for name, value in vars(module).items()
+        if not name.startswith("_")
+        and name not in ("training", *ignored)
+        and (value is None or callable(value) or isinstance(value, int | float | str))
+    }
+
+
 class FusedMlp:
     """Its `forward` replaces an MLP's, and falls back on that where one call would differ.
 
-    One call differs once a child is replaced or has a hook, and in a mode with dropout.
+    One call differs once a child is replaced or has a hook, once the code or a setting of the MLP
+    or a child has changed, and in a mode with dropout.
     """
 
     def __init__(
@@ -48,7 +60,7 @@ class FusedMlp:
         self._mlp, self._children, self._modes = mlp, dict(children), tuple(modes)
         self._link, self._width = matrices[-1]._link, matrices[-1].out_features
         self._layer, self._digest = layer, layer.digest(each.weights for each in matrices)
-        self._handle = _operators.new_handle(self)
+        self._handle, self._probed = _operators.new_handle(self), self._all_traits()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _handle=_operators.new_handle(self))
@@ -61,6 +73,9 @@ class FusedMlp:
 
     def call_server(self, x: torch.Tensor, *_: None) -> torch.Tensor:
         return self._link.client.feed_forward(x, self._layer, weights_digest=self._digest)
+
+    def _all_traits(self) -> list[tuple[Any, dict[str, Any]]]:
+        return [_traits(self._mlp, ["forward"]), *map(_traits, self._children.values())]
 
     def _is_intact(self) -> bool:
         now = self._mlp._modules
@@ -75,6 +90,7 @@ class FusedMlp:
                 and not (child._forward_hooks or child._forward_pre_hooks)
                 for name, child in self._children.items()
             )
+            and self._all_traits() == self._probed
         )
 
 
@@ -88,6 +104,7 @@ def _may_be_mlp(module: nn.Module, children: Mapping[str, nn.Module]) -> bool:
         and not any(each is None or each._parameters or each._buffers for each in others)
         and not any(child._modules for child in children.values())
         and not any("forward" in vars(each) for each in others)
+        and not any(isinstance(v, torch.Tensor) for each in others for v in vars(each).values())
     )
 
 

@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections import OrderedDict
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -25,8 +26,16 @@ _WEIGHT_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)
 _SERVED_PARAMETER = re.compile(r"weight|bias|(gate_up|up|down)_proj(_bias)?")
 
 
+def is_patched(module: nn.Module) -> bool:
+    """Whether the module has a `forward` of its own, which may compute anything."""
+    forward, hook = vars(module).get("forward"), vars(module).get("_hf_hook")
+    if isinstance(forward, partial) and type(hook).__name__ == "AlignDevicesHook":
+        forward = module._old_forward  # accelerate's wrapper only moves tensors between devices
+    return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
+
+
 class _AbsentWeight(torch.Tensor):
-    """An empty tensor that tells its type and device, and refuses to be computed with."""
+    """An empty tensor that tells its type and device, and refuses to be used or changed."""
 
     layer_name: str
 
@@ -38,6 +47,8 @@ class _AbsentWeight(torch.Tensor):
         operands += [item for each in operands if isinstance(each, list | tuple) for item in each]
         weight = next(each for each in operands if isinstance(each, cls))
         name = function.__name__
+        if name == "__setitem__" or (name == "__set__" and isinstance(args[1], torch.Tensor)):
+            weight.refuse()
         borrows_type = name.startswith("new_") or (
             name in ("to", "type_as") and args[0] is not weight
         )
@@ -76,10 +87,12 @@ class RemoteModule(nn.Module):
     @property
     def weight(self) -> torch.Tensor:
         """Empty. It is there for the models that ask it for their type and device."""
-        weight = super().__getattr__("weight")
-        if weight.numel() or torch.compiler.is_compiling():  # a caller may have tied it anew
-            return weight
-        absent = weight.as_subclass(_AbsentWeight)
+        return self._guarded(super().__getattr__("weight"))
+
+    def _guarded(self, empty: torch.Tensor) -> torch.Tensor:
+        if empty.numel() or torch.compiler.is_compiling():  # a caller may have tied it anew
+            return empty
+        absent = empty.as_subclass(_AbsentWeight)
         absent.layer_name = self._name
         return absent
 

@@ -16,7 +16,7 @@ from qmm.torch._coverage import Coverage
 from qmm.torch._experts import Experts, RemoteExperts, find_experts
 from qmm.torch._linear import RemoteLinear, is_quantized, matrix_of
 from qmm.torch._link import Link
-from qmm.torch._module import RemoteModule, refuse_to_save
+from qmm.torch._module import RemoteModule, is_patched, refuse_to_save
 from qmm.torch._selection import Selection
 from qmm.torch._sources import Residents, Uploads
 
@@ -30,6 +30,7 @@ _CUSTOMARY_GROUPS = (
     ("gate_proj", "up_proj"),
     ("w1", "w3"),
 )
+_IF_RENAMED = "; if transformers renames the checkpoint's layers, use qmm.torch.from_pretrained"
 
 
 def parameter_names(model: nn.Module) -> list[str]:
@@ -60,7 +61,8 @@ def choose(
     routers = _routers(model)
     for name, module in model.named_modules(remove_duplicate=False):
         if matrix_of(module) is not None:
-            if selected(f"{name}.weight") and module not in routers:
+            is_plain = is_quantized(module) or not is_patched(module)  # dequantizing is a patch
+            if is_plain and selected(f"{name}.weight") and module not in routers:
                 chosen[name] = module, None
         elif (
             with_experts
@@ -223,7 +225,7 @@ def offload(
     if strict:
         coverage.require_whole()
     if not served:
-        where = "" if options else " and is on the server"
+        where = "" if options else f" and is on the server{_IF_RENAMED}"
         raise ValueError(f"the model has no linear layer that is selected{where}")
     if isinstance(source, Residents):
         _warn_of_unrelated(client, source.found)

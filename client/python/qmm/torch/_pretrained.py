@@ -108,7 +108,8 @@ class _Loader:
                     for leaf in (parameters if experts else ["weight"])
                 )
                 and not any(f"{name}.{leaf}" in ties.values() for leaf in parameters)
-                and f"{name}.bias" not in ties
+                # The server keeps a bias with its weights, so a tie to either would take both.
+                and not ("bias" in parameters and ties.keys() & {f"{name}.weight", f"{name}.bias"})
                 and (weights := self._select(model, module, experts, stored))
             ):
                 self._served[module] = _Served(
@@ -230,6 +231,7 @@ def from_pretrained(
     if refused := kwargs.keys() & {
         "config",
         "gguf_file",
+        "output_loading_info",
         "quantization_config",
         "state_dict",
         "key_mapping",
@@ -238,8 +240,8 @@ def from_pretrained(
         raise TypeError(f"from_pretrained does not take {min(refused)!r}")
     format = None if format is None else _wire.FORMATS.canonical(format)
     loader = _Loader(client, format, prefix, Selection(include, exclude))
-    kept = {key: kwargs[key] for key in (*_HUB_ARGUMENTS, "dtype") if key in kwargs}
-    kwargs.pop("dtype", None)
+    kept = {key: kwargs[key] for key in _HUB_ARGUMENTS if key in kwargs}
+    kept |= {key: kwargs.pop(key) for key in ("dtype", "torch_dtype") if key in kwargs}
     config, rest = AutoConfig.from_pretrained(name_or_path, return_unused_kwargs=True, **kwargs)
     rest.pop("name_or_path", None)
     # transformers must not set about the checkpoint's quantization itself.

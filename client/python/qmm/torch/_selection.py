@@ -2,10 +2,12 @@
 
 import fnmatch
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 
 def _split(patterns: str | Sequence[str]) -> Sequence[str]:
+    if not isinstance(patterns, Iterable):
+        raise TypeError(f"include and exclude take a pattern or a list of them, not {patterns!r}")
     return patterns.split(",") if isinstance(patterns, str) else patterns
 
 

@@ -66,7 +66,7 @@ class StoredWeights:
             name, format = self.prefix + layer, self._format
             if head and matrix:
                 format = format and (_HEAD_FORMAT if "fp4" in format else format)
-                if "fp4" in (self._held[name].format if name in self._held else self._format or ""):
+                if self._head_is_apart(name):
                     name, format = f"{name}@{_HEAD_FORMAT}", format and _HEAD_FORMAT
                 if name in self._held:
                     format = None  # any eight bits will do
@@ -75,6 +75,11 @@ class StoredWeights:
             found[name] = matrix, format
         self._selected |= found
         return list(found)
+
+    def _head_is_apart(self, name: str) -> bool:
+        """Whether the head has a name of its own, since `name` stands for its four-bit form."""
+        format = self._held[name].format if name in self._held else self._format
+        return format is None or "fp4" in format
 
     def load(self, client: Client) -> None:
         """Checks what the server has before it uploads anything."""
