@@ -12,24 +12,27 @@
 namespace qmm::cli {
 namespace {
 
+Tensor ToTensor(checkpoint::NpyArray array) {
+  if (array.shape.empty()) array.shape = {1};  // the wire has no scalars
+  return {array.dtype, std::move(array.shape), Bytes::Adopt(std::move(array.values))};
+}
+
 absl::StatusOr<Tensor> ReadTensor(const std::string& path) {
   QMM_ASSIGN_OR_RETURN(checkpoint::NpyArray array, checkpoint::ReadNpy(path));
-  if (array.shape.empty()) array.shape = {1};  // the wire has no scalars
-  return Tensor{array.dtype, std::move(array.shape), Bytes::Adopt(std::move(array.values))};
+  return ToTensor(std::move(array));
 }
 
 // ReadNpy rounds integers to float32, which is exact up to this.
 constexpr int64_t kExactIds = 1 << 24;
 
 absl::StatusOr<ExpertIds> ReadExpertIds(const std::string& path) {
-  QMM_ASSIGN_OR_RETURN(const Tensor tensor, ReadTensor(path));
-  absl::Status not_integers = absl::InvalidArgumentError(path + ": expected integers");
-  if (tensor.dtype != DType::kF32) return not_integers;
+  QMM_ASSIGN_OR_RETURN(checkpoint::NpyArray array, checkpoint::ReadNpy(path));
+  if (!array.from_integers) return absl::InvalidArgumentError(path + ": expected integers");
+  const Tensor tensor = ToTensor(std::move(array));
   std::vector<int32_t> ids;
   for (const float id : tensor.values.as<float>()) {
-    if (!std::isfinite(id) || id != std::trunc(id)) return not_integers;
-    ids.push_back(std::abs(id) < kExactIds ? static_cast<int32_t>(id)
-                                           : -1);  // out of range either way
+    // A larger id is outside the layer, as -1 is.
+    ids.push_back(std::abs(id) < kExactIds ? static_cast<int32_t>(id) : -1);
   }
   return ExpertIds{ExpertIds::Type::kI32, tensor.shape, Bytes::Adopt(std::move(ids))};
 }

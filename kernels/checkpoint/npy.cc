@@ -136,7 +136,9 @@ absl::StatusOr<NpyArray> ParseElements(const Header& header, ByteSpan data) {
         std::ssize(data) - *size, " bytes follow the array; the file may hold several"));
   }
 
-  NpyArray array = {ResultType(header), header.shape};
+  NpyArray array = {.dtype = ResultType(header),
+                    .shape = header.shape,
+                    .from_integers = header.kind == 'i' || header.kind == 'u'};
   const int64_t count = *size / header.element_size;
   const int width = SizeOf(array.dtype);
   array.values.resize(count * width);

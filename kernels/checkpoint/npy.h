@@ -16,6 +16,7 @@ struct NpyArray {
   DType dtype = DType::kF32;
   std::vector<int64_t> shape;
   std::vector<uint8_t> values;  // little-endian and row-major
+  bool from_integers = false;   // whether the file has integers, which booleans are not
 };
 
 // Takes versions 1 to 3, in either byte order and either element order. Float64, integers and
