@@ -20,6 +20,9 @@ constexpr char kFailedUpload[] = "none, as the upload failed";
 // Far more than any server accepts, so the names of a larger layer are not worth going through.
 constexpr uint32_t kMaxExperts = 1 << 16;
 
+// A restore of more names than this starts with one listing of everything that a replica has.
+constexpr size_t kMostAskedByName = 8;
+
 uint64_t NewWriteId() {
   std::random_device random;
   return uint64_t{random()} << 32 | random() | 1;  // never 0, which has the server pick one
@@ -125,18 +128,14 @@ absl::Status Catalog::Delete(const std::string& name, absl::Time deadline) {
 }
 
 absl::StatusOr<std::set<std::string>> Catalog::ListNames(absl::Time deadline) {
-  std::set<std::string> names;
-  const auto list = [&](const std::string&, const Connection& connection, const Held&) {
-    v1::ListWeightsResponse reply;
-    Outcome outcome = Ask(connection, "ListWeights", v1::ListWeightsRequest(), deadline, reply);
-    for (const v1::WeightsInfo& weights : reply.weights()) names.insert(weights.name());
-    return outcome;
-  };
-  Replicas::Missed missed;
+  std::map<std::string, Replicas::Listing> listings;
   QMM_RETURN_IF_ERROR(RetryPolicy(dialer_.options.max_attempts, deadline).Run([&] {
-    // Asking about any one name shows quickly whether a replica is frozen.
-    return replicas_.Visit(replicas_.List(), "any", deadline, missed, list);
+    return replicas_.ListWeights(replicas_.List(), deadline, listings);
   }));
+  std::set<std::string> names;
+  for (const auto& [replica, listing] : listings) {
+    for (const auto& [name, held] : listing) names.insert(name);
+  }
   return names;
 }
 
@@ -193,7 +192,7 @@ void Catalog::Restore(Wanted wanted, const std::string& peer, Restored done) {
   entry->second.push_back(std::move(done));
   if (!is_new) return;
   restorer_.Post([this, at = entry, wanted = std::move(wanted), peer] {
-    const std::optional<Restoration> result = RestoreAll(wanted, peer);
+    const Restoration result = RestoreAll(wanted, peer);
     std::unique_lock finishing(mutex_);
     const auto waiting = restoring_.extract(at);
     finishing.unlock();
@@ -201,67 +200,74 @@ void Catalog::Restore(Wanted wanted, const std::string& peer, Restored done) {
   });
 }
 
-std::optional<Catalog::Restoration> Catalog::RestoreAll(const Wanted& wanted,
-                                                        const std::string& peer) {
+Catalog::Restoration Catalog::RestoreAll(const Wanted& wanted, const std::string& peer) {
   // Where only gRPC knows the replicas, uploads follow the calls to them.
   const std::vector<std::string> replicas =
       dialer_.address.listable() || peer.empty() ? replicas_.List() : std::vector{peer};
-  Ready ready;
+  std::map<std::string, Replicas::Listing> listings;
+  if (wanted.weights.size() > kMostAskedByName) {
+    const absl::Time deadline = DeadlineAfter(dialer_.options.upload_timeout);
+    // A busy server sheds a long listing, but not a name.
+    if (!replicas_.ListWeights(replicas, deadline, listings).status.ok()) listings.clear();
+  }
+  // The replicas that have all the wanted weights so far, each with its digests of them.
+  std::map<std::string, std::vector<std::string>> ready;
   for (const std::string& replica : replicas) ready.try_emplace(replica);
   for (const WeightsRef& weights : wanted.weights) {
-    const Outcome outcome = RestoreOne(weights, replicas, ready);
-    if (ready.empty())
-      return outcome.status.ok() ? std::nullopt : std::optional(Restoration{outcome});
+    Holdings found;
+    for (auto& [replica, listing] : listings) found[replica] = listing[weights.name];
+    std::string own = DigestOf(weights.name);
+    const auto lacks_own = [&](const auto& each) { return each.second.digest != own; };
+    Outcome outcome;
+    if (listings.empty() || (!own.empty() && std::ranges::any_of(found, lacks_own))) {
+      outcome = RestoreOne(weights, replicas, found, own);
+    }
+    const std::string& digest = weights.digest.empty() ? own : weights.digest;
+    for (auto& [replica, digests] : ready) digests.push_back(found[replica].digest);
+    std::erase_if(ready, [&](const auto& each) {
+      return each.second.back().empty() || (!digest.empty() && each.second.back() != digest);
+    });
+    if (ready.empty()) {
+      return {outcome, nullptr, weights.digest.empty() && !own.empty() ? weights.name : ""};
+    }
   }
-  for (const auto& [replica, candidate] : ready) {
-    const auto& [connection, digests] = candidate;
+  for (const auto& [replica, digests] : ready) {
     LayerDigester digester;
     for (const std::string& digest : digests) digester.Add(digest);
     if (!wanted.layer_digest.empty() && digester.Finish() != wanted.layer_digest) continue;
     RecordListed(wanted.weights, digests);
-    return Restoration{{}, connection};
+    return {{}, std::make_shared<Connection>(replicas_.ConnectionTo(replica))};
   }
-  return std::nullopt;
+  return {};
 }
 
 Outcome Catalog::RestoreOne(const WeightsRef& weights, const std::vector<std::string>& replicas,
-                            Ready& ready) {
-  Ready candidates = std::exchange(ready, {});
+                            Holdings& found, std::string& own_digest) {
+  found.clear();
   const absl::Time deadline = DeadlineAfter(dialer_.options.upload_timeout);
   const absl::StatusOr<ChangeLock> changing = LockName(weights.name, deadline);
   if (!changing.ok()) return {changing.status()};
-  std::vector<Found> found;
+  const auto note = [&](const std::string& replica, const Connection&, const Held& held) {
+    found[replica] = held;
+    return Outcome{};
+  };
   Replicas::Missed missed;
-  Outcome outcome =
-      replicas_.Visit(replicas, weights.name, deadline, missed, [&](const auto&... each) {
-        found.push_back({each...});
-        return Outcome{};
-      });
-  if (!outcome.status.ok()) return outcome;
-
+  Outcome outcome = replicas_.Visit(replicas, weights.name, deadline, missed, note);
   const std::shared_ptr<Write> write = Find(weights.name);
-  const std::string& digest = weights.digest.empty() && write ? write->digest : weights.digest;
-  if (write && write->request && write->digest == digest)
-    outcome = PutBack(*write, found, deadline);
-  for (const auto& [replica, connection, held] : found) {
-    if (held.digest.empty() || (!digest.empty() && held.digest != digest)) continue;
-    if (auto candidate = candidates.extract(replica)) {
-      candidate.mapped().connection = std::make_shared<Connection>(connection);
-      candidate.mapped().digests.push_back(held.digest);
-      ready.insert(std::move(candidate));
-    }
-  }
-  return outcome;
+  own_digest = write ? write->digest : "";
+  const bool is_wanted = weights.digest.empty() || weights.digest == own_digest;
+  if (!outcome.status.ok() || !write || !write->request || !is_wanted) return outcome;
+  return PutBack(*write, found, deadline);
 }
 
 // Offers the write to the replicas that lack it, and commits it only if none of them shows that
 // someone has replaced or deleted it. After such a sign, the write is not offered again.
-Outcome Catalog::PutBack(Write& write, std::vector<Found>& found, absl::Time deadline) {
+Outcome Catalog::PutBack(Write& write, Holdings& found, absl::Time deadline) {
   const auto give_up = [&] {
     write.request.reset();
     return Outcome{};
   };
-  if (std::ranges::any_of(found, [&](const Found& each) { return write.IsForeign(each.held); }))
+  if (std::ranges::any_of(found, [&](const auto& each) { return write.IsForeign(each.second); }))
     return give_up();
   v1::PutWeightsRequest header = *EncodeUploadHeader(*write.request);
   header.clear_replace();
@@ -271,11 +277,11 @@ Outcome Catalog::PutBack(Write& write, std::vector<Found>& found, absl::Time dea
 
   Outcome failure;
   std::map<Held*, StagedUpload> uploads;
-  for (auto& [replica, connection, held] : found) {
+  for (auto& [replica, held] : found) {
     if (held.digest == write.digest) continue;
     restore.clear_supersedes();
     if (!held.digest.empty()) restore.add_supersedes(held.write_id);
-    const auto upload = uploads.try_emplace(&held, connection, deadline).first;
+    const auto upload = uploads.try_emplace(&held, replicas_.ConnectionTo(replica), deadline).first;
     Outcome staging = upload->second.Stage(header, *write.request);
     if (staging.status.ok()) continue;
     if (absl::IsAlreadyExists(staging.status)) return give_up();

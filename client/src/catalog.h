@@ -54,17 +54,16 @@ class Catalog {
   absl::StatusOr<int64_t> RowsOf(const WeightsRef& weights, absl::Time deadline);
   void ForgetRows(const std::string& name);
 
+  // What came of a restore. It has an error if sending failed, so that another try may help.
   struct Restoration : Outcome {
-    std::shared_ptr<const Connection> replica;  // with an OK outcome, one that has it all
+    std::shared_ptr<const Connection> replica;  // one that now has all that is wanted, if any does
+    std::string changed;  // or else the name, if any, under which none has this client's upload
   };
-  using Restored = std::function<void(const std::optional<Restoration>&)>;
+  using Restored = std::function<void(const Restoration&)>;
 
   // Starts sending this client's uploads to the replicas that lost or missed them. `peer` is the
   // replica that refused a call. Calls that want the same share one restore. `done` runs on another
-  // thread, and gets:
-  // - an OK outcome, if some replica now has all that is wanted;
-  // - the error, if none has because sending failed, so that another try may help;
-  // - nullopt, if none has and this client has nothing that it may send.
+  // thread.
   void Restore(Wanted wanted, const std::string& peer, Restored done);
 
  private:
@@ -93,28 +92,16 @@ class Catalog {
     Replicas::Missed missed;   // by the latest attempt
   };
 
-  // What a replica has under the name that is being restored.
-  struct Found {
-    std::string replica;
-    Connection connection;
-    Held held;
-  };
-
-  // A replica that has all the wanted weights so far, and its digests of them.
-  struct Candidate {
-    std::shared_ptr<const Connection> connection;
-    std::vector<std::string> digests;
-  };
-  using Ready = std::map<std::string, Candidate>;
+  using Holdings = std::map<std::string, Held>;  // under one name, by replica
   using ChangeLock = std::unique_lock<std::timed_mutex>;
   using LayerKey = std::tuple<std::string, std::string, std::string, uint32_t, uint32_t>;
 
   Outcome Deliver(const PutWeightsRequest& request, absl::Time deadline, Delivery& delivery);
-  std::optional<Restoration> RestoreAll(const Wanted& wanted, const std::string& peer);
-  // Leaves in `ready` only the replicas that then have the weights.
+  Restoration RestoreAll(const Wanted& wanted, const std::string& peer);
+  // Tells what the replicas within reach then have, and the name's DigestOf at that moment.
   Outcome RestoreOne(const WeightsRef& weights, const std::vector<std::string>& replicas,
-                     Ready& ready);
-  static Outcome PutBack(Write& write, std::vector<Found>& found, absl::Time deadline);
+                     Holdings& found, std::string& own_digest);
+  Outcome PutBack(Write& write, Holdings& found, absl::Time deadline);
   void RecordListed(const std::vector<WeightsRef>& weights,
                     const std::vector<std::string>& digests);
 

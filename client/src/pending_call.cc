@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
 
@@ -295,18 +296,25 @@ void PendingCall::AwaitWeights(const Outcome& refusal) {
                   });
 }
 
-void PendingCall::OnRestored(const absl::Status& refusal,
-                             const std::optional<Catalog::Restoration>& restore) {
-  if (!restore) return Abort(refusal);
-  if (restore->status.ok()) {
+void PendingCall::OnRestored(const absl::Status& refusal, const Catalog::Restoration& restore) {
+  if (restore.replica) {
     // Left to take turns with other calls, this one could miss that replica every time.
-    if (!session_.dialer.address.single) replica_ = restore->replica;
+    if (!session_.dialer.address.single) replica_ = restore.replica;
     ++renewals_;
     return SendAt(absl::InfinitePast());
   }
-  const std::string message = absl::StrCat(
-      refusal.message(), "; and restoring the weights failed: ", restore->status.message());
-  RetryOrFail({{restore->status.code(), message}, restore->retry_after});
+  if (!restore.status.ok()) {
+    const std::string message = absl::StrCat(
+        refusal.message(), "; and restoring the weights failed: ", restore.status.message());
+    return RetryOrFail({{restore.status.code(), message}, restore.retry_after});
+  }
+  if (restore.changed.empty() || !std::holds_alternative<FeedForwardRequest>(request_)) {
+    return Abort(refusal);
+  }
+  // The server has only the digest of the whole layer to compare.
+  Abort({refusal.code(),
+         absl::StrCat(refusal.message(), "; \"", absl::Utf8SafeCEscape(restore.changed),
+                      "\" is not as this client left it")});
 }
 
 void PendingCall::RetryOrFail(const Outcome& failure) {

@@ -51,7 +51,7 @@ class PendingCall : public std::enable_shared_from_this<PendingCall> {
   void OnAnswer(const Attempt& attempt, const RawReply& answer);
   // After a server refused the call for lack of its weights: has them restored if that is possible.
   void AwaitWeights(const Outcome& refusal);
-  void OnRestored(const absl::Status& refusal, const std::optional<Catalog::Restoration>& restore);
+  void OnRestored(const absl::Status& refusal, const Catalog::Restoration& restore);
   void RetryOrFail(const Outcome& failure);
   void SendAt(absl::Time time);
 

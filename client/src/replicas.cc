@@ -16,18 +16,28 @@ Outcome Silence(const std::string& replica) {
       absl::StrCat(replica, " did not answer in ", absl::FormatDuration(kPatience)))};
 }
 
-}  // namespace
-
-Outcome AskWhatIsHeld(const Connection& connection, const std::string& name, absl::Time deadline,
-                      Held& held) {
+// An empty name asks for all.
+Outcome AskForListing(const Connection& connection, const std::string& name, absl::Time deadline,
+                      Replicas::Listing& listing) {
   v1::ListWeightsRequest request;
   request.set_name(name);
   v1::ListWeightsResponse reply;
   Outcome outcome = Ask(connection, "ListWeights", request, deadline, reply);
   for (const v1::WeightsInfo& weights : reply.weights()) {
-    if (weights.name() != name || weights.shape().empty()) continue;
-    held = {weights.digest(), weights.write_id(), static_cast<int64_t>(weights.shape(0))};
+    if (weights.shape().empty()) continue;
+    listing[weights.name()] = {weights.digest(), weights.write_id(),
+                               static_cast<int64_t>(weights.shape(0))};
   }
+  return outcome;
+}
+
+}  // namespace
+
+Outcome AskWhatIsHeld(const Connection& connection, const std::string& name, absl::Time deadline,
+                      Held& held) {
+  Replicas::Listing listing;
+  Outcome outcome = AskForListing(connection, name, deadline, listing);
+  held = listing[name];
   return outcome;
 }
 
@@ -57,11 +67,33 @@ Outcome Replicas::Visit(const std::vector<std::string>& replicas, const std::str
   return reached ? Outcome{} : outcome;
 }
 
+Outcome Replicas::ListWeights(const std::vector<std::string>& replicas, absl::Time deadline,
+                              std::map<std::string, Listing>& listings) {
+  const auto list = [&](const std::string& replica, const Connection& connection, const Held&) {
+    Listing listing;
+    Outcome outcome = AskForListing(connection, "", deadline, listing);
+    if (outcome.status.ok()) listings[replica] = std::move(listing);
+    return outcome;
+  };
+  Missed missed;
+  // Asking about any one name shows quickly whether a replica is frozen.
+  return Visit(replicas, "any", deadline, missed, list);
+}
+
+Connection Replicas::ConnectionTo(const std::string& replica) {
+  const std::lock_guard lock(mutex_);
+  return EntryOf(replica).connection;
+}
+
+Replicas::Entry& Replicas::EntryOf(const std::string& replica) {
+  if (!entries_.contains(replica)) entries_.emplace(replica, Entry{{dialer_, replica}});
+  return entries_.at(replica);
+}
+
 Outcome Replicas::VisitOne(const std::string& replica, const std::string& name, absl::Time deadline,
                            const Action& action) {
   std::unique_lock lock(mutex_);
-  if (!entries_.contains(replica)) entries_.emplace(replica, Entry{{dialer_, replica}});
-  Entry& entry = entries_.at(replica);
+  Entry& entry = EntryOf(replica);
   if (entry.frozen && !entry.connection.TryConnect()) return Silence(replica);
   entry.frozen = false;
   const Connection connection = entry.connection;

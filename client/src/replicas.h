@@ -25,6 +25,7 @@ Outcome AskWhatIsHeld(const Connection& connection, const std::string& name, abs
 class Replicas {
  public:
   using Missed = std::map<std::string, absl::Status>;  // by replica
+  using Listing = std::map<std::string, Held>;         // by name
   using Action = std::function<Outcome(const std::string& replica, const Connection&, const Held&)>;
 
   explicit Replicas(const Dialer& dialer) : dialer_(dialer) {}
@@ -37,12 +38,20 @@ class Replicas {
   Outcome Visit(const std::vector<std::string>& replicas, const std::string& name,
                 absl::Time deadline, Missed& missed, const Action& action);
 
+  // Puts all that each replica within reach has in `listings`. Fails as Visit does.
+  Outcome ListWeights(const std::vector<std::string>& replicas, absl::Time deadline,
+                      std::map<std::string, Listing>& listings);
+
+  // The latest connection to the replica.
+  Connection ConnectionTo(const std::string& replica);
+
  private:
   struct Entry {
     Connection connection;
     bool frozen = false;  // until the connection is ready, which takes an answer from the replica
   };
 
+  Entry& EntryOf(const std::string& replica);  // needs the lock
   Outcome VisitOne(const std::string& replica, const std::string& name, absl::Time deadline,
                    const Action& action);
 

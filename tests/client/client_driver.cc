@@ -37,6 +37,16 @@ absl::StatusOr<float> Run(Client& client, const std::string& command, const std:
     QMM_ASSIGN_OR_RETURN(const TensorsResult result, client.RunOp(request, options));
     return result.outputs.at(0).values.as<float>()[0];
   }
+  if (command == "experts") {
+    const FeedForwardRequest request = {
+        .input = x,
+        .layer = {.up = "up{}", .down = "w{}", .expert_count = 5, .formula = {Activation::kRelu}},
+        .expert_ids = ExpertIds{ExpertIds::Type::kI32, {2, 1}, Bytes::Adopt(std::vector{0, 0})},
+        .routing_weights = Filled(2, 1, 1),
+        .output_dtype = DType::kF32};
+    QMM_ASSIGN_OR_RETURN(const TensorResult result, client.FeedForward(request, options));
+    return result.output.values.as<float>()[0];
+  }
   const FeedForwardLayer layer = {.up = "up", .down = name, .formula = {Activation::kRelu}};
   std::string digest;
   if (command == "pinned_feed_forward") std::cin >> digest;

@@ -146,6 +146,27 @@ TEST(RestoreTest, DoesNotUndoAnUploadThatOvertakesIt) {
   EXPECT_EQ(UniformValue(rival->ScaledGemm(Product(Filled({1, 16}, 1), "w"))).value_or(0), 48);
 }
 
+TEST(RestoreTest, NamesAChangedExpertAfterAFewQuestions) {
+  const auto server = StartServer();
+  const auto owner = Connect({.address = server->address()});
+  const FeedForwardLayer layer = {.up = "up{}", .down = "down{}", .expert_count = 20};
+  for (uint32_t expert = 0; expert < layer.expert_count; ++expert) {
+    for (const std::string stem : {"up", "down"})
+      ASSERT_OK(owner->PutWeights(FilledWeights(stem + std::to_string(expert), 16, 16, 1)));
+  }
+  ASSERT_OK(
+      Connect({.address = server->address()})->PutWeights(FilledWeights("down19", 16, 16, 2)));
+
+  const std::string questions = R"(qmm_requests_total{code="OK",rpc="ListWeights"})";
+  const double before = server->Metric(questions);
+  const ExpertIds ids = {ExpertIds::Type::kI32, {1, 1}, Bytes::Adopt(std::vector{0})};
+  const absl::Status status =
+      owner->FeedForward({Filled({1, 16}, 1), layer, ids, Filled({1, 1}, 1)}).status();
+  EXPECT_TRUE(absl::IsFailedPrecondition(status)) << status;
+  EXPECT_NE(status.message().find(R"("down19" is not as)"), std::string::npos) << status;
+  EXPECT_EQ(server->Metric(questions) - before, 3);
+}
+
 TEST(MissedReplicaTest, TheCallbackMayUseTheClient) {
   const auto server = StartServer();
   auto stopped = StartServer();

@@ -17,7 +17,7 @@ import grpc
 
 from qmm import _steps, _wire
 from qmm._connection import Connection, Dialer, Retries
-from qmm._replicas import Held, Replicas
+from qmm._replicas import Held, Listings, Replicas
 from qmm._steps import Blocking, Steps, Workers
 from qmm._types import Error, FeedForwardLayer, WeightsInfo, layer_digest
 from qmm._upload import Content, StagedUpload
@@ -29,6 +29,8 @@ _FAILED_UPLOAD = "none, as the upload failed"
 UNLISTED = "none, as a matrix was missing"  # likewise for a layer
 # Far more than any server accepts, so the names of a larger layer are not worth going through.
 _MOST_EXPERTS = 1 << 16
+# A restore of more names than this starts with one listing of everything that a replica has.
+_MOST_ASKED_BY_NAME = 8
 
 
 class Wanted(NamedTuple):
@@ -37,6 +39,13 @@ class Wanted(NamedTuple):
     # Names and digests. "" stands for this client's upload, or for any content if it made none.
     weights: tuple[tuple[str, str], ...]
     layer_digest: str = ""  # of all of them together, if the caller gave one
+
+
+class Restoration(NamedTuple):
+    """What came of a restore, unless sending failed."""
+
+    replica: Connection | None = None  # one that has all that is wanted
+    changed: str = ""  # or else the name, if any, under which none has this client's upload
 
 
 @dataclass
@@ -83,7 +92,7 @@ class Catalog:
         # Changes to one name go one at a time, so that a restore never undoes a later upload.
         self._change_locks = [threading.Lock() for _ in range(31)]
         self._restorers = Workers()
-        self._restoring: dict[Wanted, Future[Connection | None]] = {}
+        self._restoring: dict[Wanted, Future[Restoration]] = {}
         self._restoring_lock = threading.Lock()
 
     def digest_of(self, name: str) -> str:
@@ -161,14 +170,13 @@ class Catalog:
             self._digests_changed()
             return any(found.values()) or own.write_id != 0
 
-    def restore(self, wanted: Wanted) -> Future[Connection | None]:
+    def restore(self, wanted: Wanted) -> Future[Restoration]:
         """Starts sending this client's uploads to the replicas that lost or missed them.
 
-        The result is a replica that then has all that is wanted, if one does. Calls that want the
-        same weights share one restore.
+        Calls that want the same weights share one restore.
         """
 
-        def run() -> Connection | None:
+        def run() -> Restoration:
             try:
                 return self._restore(wanted)
             finally:
@@ -192,34 +200,41 @@ class Catalog:
         self._layer_digests = {}
         self.generation = object()
 
-    def _restore(self, wanted: Wanted) -> Connection | None:
+    def _restore(self, wanted: Wanted) -> Restoration:
         replicas = self._replicas.connect()
+        listings: Listings = {}
+        if len(wanted.weights) > _MOST_ASKED_BY_NAME:
+            with contextlib.suppress(Error):  # a busy server sheds a long listing, but not a name
+                deadline = time.monotonic() + self._upload_timeout
+                listings = self._replicas.list_weights(replicas, deadline)
         # The replicas that have all the wanted weights so far, each with its digests of them.
         ready: dict[Connection, list[str]] = {replica: [] for replica in replicas}
         for name, given in wanted.weights:
-            deadline = time.monotonic() + self._upload_timeout
-            with self._changing(name, deadline):
-                held = self._replicas.visit(replicas, name, deadline, lambda _, each: each, {})
-                digest, write = given or self.digest_of(name), self.writes.get(name)
-                failure = None
-                if write and write.digest == digest:
-                    failure = self._put_back(write, held, deadline)
+            held = {replica: each.get(name, Held()) for replica, each in listings.items()}
+            own, failure = self.digest_of(name), None
+            if not listings or (own and any(each.digest != own for each in held.values())):
+                deadline = time.monotonic() + self._upload_timeout
+                with self._changing(name, deadline):
+                    held = self._replicas.visit(replicas, name, deadline, lambda _, each: each, {})
+                    own, write = self.digest_of(name), self.writes.get(name)
+                    if write and given in ("", own):
+                        failure = self._put_back(write, held, deadline)
             for replica in list(ready):
                 found = held.get(replica, Held()).digest
                 ready[replica].append(found)
-                if not found or digest not in ("", found):
+                if not found or (given or own) not in ("", found):
                     del ready[replica]
+            if failure and not ready:
+                raise failure
             if not ready:
-                if failure:
-                    raise failure
-                return None
+                return Restoration(changed=name if own and not given else "")
         for replica, digests in ready.items():
             if wanted.layer_digest in ("", layer_digest(digests)):
                 names = (name for name, _ in wanted.weights)
                 self._listed_digests.update(zip(names, digests, strict=True))
                 self._digests_changed()
-                return replica
-        return None
+                return Restoration(replica)
+        return Restoration()
 
     @staticmethod
     def _put_back(write: _Write, held: dict[Connection, Held], deadline: float) -> Error | None:

@@ -217,9 +217,12 @@ class Dispatcher:
         if isinstance(error := restore.exception(), Error):
             message = f"{stale.message}; and restoring the weights failed: {error.message}"
             yield from call.retries.wait(Error(error.code, message, error.retry_after))
-        elif replica := restore.result():
+        elif replica := restore.result().replica:
             call.retries.count_restore(stale)
             # Left to take turns with other calls, this one could miss that replica every time.
             call.replica = None if self._single else replica
+        elif call.layer and (name := restore.result().changed):
+            # The server has only the digest of the whole layer to compare.
+            raise Error(stale.code, f"{stale.message}; {name!r} is not as this client left it")
         else:
             raise stale

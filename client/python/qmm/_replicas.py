@@ -23,6 +23,15 @@ class Held(NamedTuple):
     write_id: int = 0
 
 
+Listings = dict[Connection, dict[str, Held]]  # by replica and name
+
+
+def _list(replica: Connection, name: str, deadline: float) -> dict[str, Held]:
+    request = _wire.message_class("ListWeightsRequest")(name=name)
+    listed = replica.rpc("ListWeights", request, deadline).run().weights
+    return {each.name: Held(each.digest, each.write_id) for each in listed}
+
+
 class Replicas:
     """Thread-safe. A frozen replica is waited for once, and passed over until it answers again."""
 
@@ -71,6 +80,15 @@ class Replicas:
             raise next(iter(missed.values()))
         return results
 
+    def list_weights(self, replicas: Iterable[Connection], deadline: float) -> Listings:
+        """All that each replica within reach has. Raises as `visit` does."""
+
+        def list_all(replica: Connection, _: Held) -> dict[str, Held]:
+            return _list(replica, "", deadline)
+
+        # Asking about any one name shows quickly whether a replica is frozen.
+        return self.visit(replicas, "any", deadline, list_all, {})
+
     def close(self) -> None:
         with self._lock:
             self._closed = True
@@ -103,13 +121,9 @@ class Replicas:
         limit = deadline
         if not self._dialer.address.single:
             limit = min(deadline, time.monotonic() + _PATIENCE_SECONDS)
-        request = _wire.message_class("ListWeightsRequest")(name=name)
         try:
-            listed = replica.rpc("ListWeights", request, limit).run().weights
+            return _list(replica, name, limit).get(name, Held())
         except Error as error:
             if error.code == grpc.StatusCode.DEADLINE_EXCEEDED and limit < deadline:
                 raise silence from None
             raise
-        return next(
-            (Held(each.digest, each.write_id) for each in listed if each.name == name), Held()
-        )

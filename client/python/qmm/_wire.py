@@ -70,6 +70,7 @@ PRIORITIES = Names("Priority", "PRIORITY")
 REGION_KINDS = Names("RegionKind", "REGION_KIND")
 SCALE_LAYOUTS = Names("ScaleLayout", "SCALE_LAYOUT")
 
+_OPTIONAL_LAYER_FIELDS = ("gate", "gate_packing", "alpha", "limit")
 _OPTIONAL_FIELDS = ("static_scale", "amax_limit", "stochastic_seed")
 
 
@@ -98,7 +99,7 @@ def write_layer(message: Message, layer: FeedForwardLayer) -> None:
         raise TypeError(f"layer must be a FeedForwardLayer, not {type(layer).__name__}")
     enumerations = {"activation": ACTIVATIONS, "gate_packing": GATE_PACKINGS}
     for field, value in vars(layer).items():
-        if value is None:
+        if value is None and field in _OPTIONAL_LAYER_FIELDS:
             continue
         try:
             setattr(

@@ -84,7 +84,9 @@ def test_the_command_line_routes(client, cli, experts, tmp_path):
     cli(*call, "--expert_ids=ids.npy", "x.npy", "y.npy")
     expected = client.feed_forward(x, LAYER, ids, weights)
     np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), expected, strict=True)
-    assert "expected integers" in cli.fails(*call, "--expert_ids=weights.npy", "x.npy", "y.npy")
+    for other in (weights, ids.astype(float), ids > 2):
+        np.save(tmp_path / "ids", other)
+        assert "expected integers" in cli.fails(*call, "--expert_ids=ids.npy", "x.npy", "y.npy")
 
 
 def test_a_digest_insists_on_someone_elses_layer(server, client, experts):
@@ -96,6 +98,16 @@ def test_a_digest_insists_on_someone_elses_layer(server, client, experts):
         with pytest.raises(qmm.Error, match="FAILED_PRECONDITION"):
             reader.feed_forward(x, LAYER, ids, weights, weights_digest=digest)
         reader.feed_forward(x, LAYER, ids, weights)
+
+
+def test_a_changed_expert_is_named_after_a_few_questions(server, client, experts, sent):
+    with qmm.Client(server.address) as other:
+        other.put_weights("e4.down", normal(OUT, INNER), "fp8_row", replace=True)
+    x, ids, weights = inputs(3)
+    sent.clear()
+    with pytest.raises(qmm.Error, match=r"'e4\.down' is not as .*FAILED_PRECONDITION"):
+        client.feed_forward(x, LAYER, ids, weights)
+    assert [method for method, _ in sent].count("ListWeights") == 3  # of the layer's 9 matrices
 
 
 def test_a_steady_call_walks_no_names(client, experts, monkeypatch):
@@ -111,6 +123,9 @@ def test_bad_input_names_its_cause(client, experts):
         client.feed_forward(x, LAYER, weights, weights)
     with pytest.raises(ValueError, match="unknown activation 'swish'"):
         client.feed_forward(x, dataclasses.replace(LAYER, activation="swish"), ids, weights)
+    for field in ("expert_count", "first_expert", "down"):
+        with pytest.raises(TypeError, match=f"the layer's {field}"):
+            client.feed_forward(x, dataclasses.replace(LAYER, **{field: None}), ids, weights)
     longer = dataclasses.replace(LAYER, expert_count=4)
     with pytest.raises(qmm.Error, match=r"e5\.gate.*NOT_FOUND"):
         client.feed_forward(x, longer, ids, weights)

@@ -91,6 +91,20 @@ SCENARIOS = {
         1,
         "use preloaded_layer, restart 0 1, put 2, pin 0, restart 0 1, sees 2",
     ),
+    "experts are restored": (1, "use experts, put 2, sees 2, restart 0, sees 2"),
+    "and to a replica that was down": (
+        2,
+        "use experts, put 1, stop 0, put 2, restart 0, sees_until 2 2",
+    ),
+    "experts never use other weights": (
+        2,
+        "use experts, put 2, other 0 1, sees 2, other 1 1, fails FAILED_PRECONDITION, hold 1 1",
+    ),
+    "experts that are partly the client's follow changes to the other part": (
+        1,
+        "use experts, delete up0, put 2, fails NOT_FOUND, other 0 1 up0, sees 2, other 0 2 up0,"
+        "sees 4",
+    ),
     "a rollback that the client has seen outlasts a restart": (
         2,
         "restart 0 1, restart 1 1, put 2, other 0 1, other 1 1, fails FAILED_PRECONDITION,"
@@ -126,6 +140,8 @@ SCENARIOS = {
 X = np.ones((2, 64), np.float32)
 EXACT = qmm.QuantizeOptions("fp8_tensor", static_scale=1.0)
 LAYER = qmm.FeedForwardLayer(up="up", down="w", activation="relu")
+# It has enough matrices for a restore to start with a listing. Tokens choose its first expert.
+EXPERTS = qmm.FeedForwardLayer(up="up{}", down="w{}", expert_count=5, activation="relu")
 # With shared memory, the scenarios of one replica go through a channel.
 FLAGS = (f"--plugins={BUILD}/tests/plugin/plugins/libswiglu.so", "--allow_shared_memory")
 
@@ -143,6 +159,8 @@ def python_client(address, max_attempts=8):
         elif command == "run_op":
             arguments = dict.fromkeys(("gate", "up", "down"), name)
             return client.run_op("swiglu", [X], arguments, timeout=timeout)[0][0, 0]
+        elif command == "experts":
+            return client.feed_forward(X, EXPERTS, [[0], [0]], X[:, :1], timeout=timeout)[0, 0]
         elif command.endswith("feed_forward"):
             return client.feed_forward(X, LAYER, weights_digest=value or "", timeout=timeout)[0, 0]
         else:
@@ -185,10 +203,11 @@ class Cluster:
 
     def __init__(self, stack, folder, replicas, connect):
         self._stack, self._folder, self._call, self._pin = stack, folder, "gemm", ()
+        self._name = "w"  # of the matrix that changes
         self._servers = [stack.enter_context(server_process(*FLAGS)) for _ in range(replicas)]
         self._client = stack.enter_context(connect(",".join(s.address for s in self._servers)))
 
-    def _succeed(self, command, name="w", *arguments):
+    def _succeed(self, command, name, *arguments):
         code, value = self._client(command, name, 60, *arguments)
         assert code == "OK"
         return value
@@ -198,7 +217,7 @@ class Cluster:
             return other(*command)
 
     def _held(self):
-        answers = (self._directly(i, "gemm", "w", 60) for i in range(len(self._servers)))
+        answers = (self._directly(i, "gemm", self._name, 60) for i in range(len(self._servers)))
         return tuple("-" if code == "NOT_FOUND" else round(y / 64) for code, y in answers)
 
     def _start(self, replica, *flags):
@@ -211,6 +230,10 @@ class Cluster:
         self._call = call.replace("preloaded_layer", "feed_forward")
         if call == "feed_forward":
             self._succeed("put", "up", 1, 64)
+        elif call == "experts":
+            self._name = "w0"
+            for name in EXPERTS.names():
+                self._succeed("put", name, 1, 64)
 
     def pin(self, replica):
         """Later calls insist on the layer as this replica has it."""
@@ -218,7 +241,7 @@ class Cluster:
             self._call, self._pin = "pinned_feed_forward", (LAYER.digest(other.list_weights()),)
 
     def put(self, value, rows=64):
-        self._succeed("put", "w", value, rows)
+        self._succeed("put", self._name, value, rows)
 
     def put_layers(self, count):
         start = time.monotonic()
@@ -226,14 +249,16 @@ class Cluster:
             self._succeed("put", f"layer{layer}", 1, 64)
         assert time.monotonic() - start < 15, "more than one wait of 5 s"
 
-    def delete(self):
-        self._succeed("delete")
+    def delete(self, name=None):
+        self._succeed("delete", name or self._name)
 
     def sees(self, value, calls=12):
         h = 64 * value
         expected = {"gemm": h, "run_op": h**3}.get(self._call, 64 * h)
         for _ in range(calls):
-            assert self._succeed(self._call, "w", *self._pin) == pytest.approx(expected, rel=1e-3)
+            assert self._succeed(self._call, self._name, *self._pin) == pytest.approx(
+                expected, rel=1e-3
+            )
 
     def sees_until(self, *held):
         eventually(lambda: self.sees(held[0]) or self._held() == held)
@@ -247,11 +272,14 @@ class Cluster:
 
     def fails(self, *codes):
         for _ in range(4):
-            assert self._client(self._call, "w", 60, *self._pin)[0] in codes
+            assert self._client(self._call, self._name, 60, *self._pin)[0] in codes
 
     def times_out(self):
         def reaches_the_gate():
-            assert self._client(self._call, "w", 0.5)[0] in ("DEADLINE_EXCEEDED", "UNAVAILABLE")
+            assert self._client(self._call, self._name, 0.5)[0] in (
+                "DEADLINE_EXCEEDED",
+                "UNAVAILABLE",
+            )
             return (self._folder / "gate.held").exists()
 
         eventually(reaches_the_gate)
@@ -263,11 +291,11 @@ class Cluster:
     def await_hold(self, *values):
         eventually(lambda: self._held() == values)
 
-    def other(self, replica, value, name="w"):
-        assert self._directly(replica, "put", name, 60, value, 64)[0] == "OK"
+    def other(self, replica, value, name=None):
+        assert self._directly(replica, "put", name or self._name, 60, value, 64)[0] == "OK"
 
     def erase(self, replica):
-        assert self._directly(replica, "delete", "w", 60)[0] == "OK"
+        assert self._directly(replica, "delete", self._name, 60)[0] == "OK"
 
     def stop(self, replica):
         self._servers[replica].process.kill()
