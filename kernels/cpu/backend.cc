@@ -78,7 +78,10 @@ class CpuStream final : public Stream {
     return absl::OkStatus();
   }
 
-  absl::Status Synchronize() override { return absl::OkStatus(); }
+  absl::Status Synchronize() override {
+    pool_.Yield();
+    return absl::OkStatus();
+  }
 
   absl::StatusOr<std::unique_ptr<Weights>> PackWeights(const WeightsSource& source) override {
     std::unique_ptr<Weights> weights;

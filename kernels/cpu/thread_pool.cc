@@ -24,7 +24,9 @@ void ThreadPool::Signal::Await(absl::FunctionRef<bool()> ready,
   const auto give_up = std::chrono::steady_clock::now() + kSpinTime;
   do {
     if (ready()) return;
-    if (to_prefetch.empty()) hwy::Pause();
+    if (to_prefetch.empty()) {
+      yielding_.load(std::memory_order_relaxed) ? std::this_thread::yield() : hwy::Pause();
+    }
     const size_t step = std::min(kPrefetchStep, to_prefetch.size());
     for (size_t i = 0; i < step; i += kCacheLine) __builtin_prefetch(&to_prefetch[i], 0, 2);
     to_prefetch = to_prefetch.subspan(step);
@@ -92,6 +94,7 @@ void ThreadPool::ParallelFor(int64_t count, Body body, const Hints& hints) {
   }
   Loop loop = {body, hints, std::span(shares_).first(shares)};
   loop_ = &loop;
+  started_.SetYielding(false);
   ++loops_started_;
   started_.Wake(left - 1);
   const std::span<const uint8_t> upcoming = loop.Run(0);

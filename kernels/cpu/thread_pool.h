@@ -46,17 +46,24 @@ class ThreadPool {
   void ParallelFor(int64_t count, Body body, const Hints& hints);
   void ParallelFor(int64_t count, Body body) { ParallelFor(count, body, {}); }
 
+  // Says that a call's last loop is over. Until the next loop, an idle worker gives way to any
+  // thread that wants its core, as the call's local client is about to.
+  void Yield() { started_.SetYielding(true); }
+
  private:
   // Lets threads wait for a change to an atomic: briefly awake, and then asleep.
   class Signal {
    public:
     void Await(absl::FunctionRef<bool()> ready, std::span<const uint8_t> to_prefetch);
     void Wake(int64_t threads);
+    // Whether threads that wait awake offer their cores to others.
+    void SetYielding(bool yielding) { yielding_.store(yielding, std::memory_order_relaxed); }
 
    private:
     std::mutex mutex_;
     std::condition_variable changed_;
     std::atomic<int> sleepers_ = 0;
+    std::atomic<bool> yielding_ = false;
   };
 
   // The indices that no thread has taken yet, from one thread's share or from the whole loop.

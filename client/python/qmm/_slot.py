@@ -36,7 +36,8 @@ _SHARE_BYTES = (CHANNEL_BYTES - _SHARES) // SLOTS // 256 * 256
 REQUEST_ROOM = _MAX_REQUEST_BYTES + 256
 TENSOR_ROOM = _SHARE_BYTES - REQUEST_ROOM
 
-# A caller first polls holding the GIL. Given cores to spare it then polls without, and then sleeps.
+# A caller first polls holding the GIL, unless its last call outlasted that. Given cores to spare it
+# then polls without the GIL, and then sleeps. Otherwise the server's kernels need its core.
 _SPIN_SECONDS = 40e-6
 _YIELD_SECONDS = 2e-3
 _CORES_TO_SPARE = 4
@@ -132,6 +133,7 @@ class Slot:
         self._request = memory[self._request_offset : self.tensors_offset]
         self._sleeping[0] = self._cancelled[0] = 0
         self._fence = threading.Lock()
+        self._spin_seconds = _SPIN_SECONDS
 
         libc = ctypes.CDLL(None)  # whose functions release the GIL
 
@@ -165,10 +167,11 @@ class Slot:
                 watched = self._watched[0]
             if not watched:
                 self._ring()
-            spin_until = start + _SPIN_SECONDS
+            spin_until = start + self._spin_seconds
             while not answer_bytes[0]:
                 if clock() > spin_until:
                     self._wait(deadline)
+            self._spin_seconds = _SPIN_SECONDS if clock() - start < _SPIN_SECONDS else 0.0
         except BaseException:
             self._cancelled[0] = 1
             self._ring()
