@@ -31,13 +31,13 @@ class _StandIn(nn.Module):
         return input @ self._v @ self._u + self._offset
 
 
-def _traits(module: nn.Module, ignored: Sequence[str] = ()) -> tuple[Any, dict[str, Any]]:
+def _traits(module: nn.Module) -> tuple[Any, dict[str, Any]]:
     """The code and the settings that decide what a module does with its children."""
     return type(module).forward, {
         name: value
         for name, value in vars(module).items()
-        if not name.startswith("_")
-        and name not in ("training", *ignored)
+        if name[0] != "_"
+        and name not in ("training", "forward")
         and (value is None or callable(value) or isinstance(value, int | float | str))
     }
 
@@ -60,7 +60,9 @@ class FusedMlp:
         self._mlp, self._children, self._modes = mlp, dict(children), tuple(modes)
         self._link, self._width = matrices[-1]._link, matrices[-1].out_features
         self._layer, self._digest = layer, layer.digest(each.weights for each in matrices)
-        self._handle, self._probed = _operators.new_handle(self), self._all_traits()
+        local = [mlp, *(each for each in children.values() if each not in matrices)]
+        self._probed = [(each, _traits(each)) for each in local]
+        self._handle = _operators.new_handle(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _handle=_operators.new_handle(self))
@@ -74,9 +76,6 @@ class FusedMlp:
     def call_server(self, x: torch.Tensor, *_: None) -> torch.Tensor:
         return self._link.client.feed_forward(x, self._layer, weights_digest=self._digest)
 
-    def _all_traits(self) -> list[tuple[Any, dict[str, Any]]]:
-        return [_traits(self._mlp, ["forward"]), *map(_traits, self._children.values())]
-
     def _is_intact(self) -> bool:
         now = self._mlp._modules
         if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
@@ -88,9 +87,10 @@ class FusedMlp:
                 now.get(name) is child
                 and child.training in self._modes
                 and not (child._forward_hooks or child._forward_pre_hooks)
+                and "forward" not in vars(child)
                 for name, child in self._children.items()
             )
-            and self._all_traits() == self._probed
+            and all(_traits(module) == traits for module, traits in self._probed)
         )
 
 

@@ -2,6 +2,7 @@
 
 import secrets
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import grpc
@@ -68,14 +69,27 @@ def _empty_output(x: torch.Tensor, handle: torch.Tensor, width: int, *_: Any) ->
     return x.new_empty((*x.shape[:-1], width))
 
 
-def _define(name: str, routing: str = "") -> Any:
-    """Step by step, since the wrappers of `custom_op` cost half as much as a round trip."""
-    operator = f"qmm::{name}"
-    torch.library.define(operator, f"(Tensor x, Tensor handle, SymInt width{routing}) -> Tensor")
-    torch.library.register_kernel(operator, None, _call)
-    torch.library.register_fake(operator, _empty_output)
-    torch.library.register_autograd(operator, _backward, setup_context=_keep_shapes)
-    return getattr(torch.ops.qmm, name).default
+def _define(name: str, routing: str = "") -> Callable[..., torch.Tensor]:
+    """PyTorch's wrappers for autograd and for dynamo cost as much as a round trip.
+
+    So eager inference takes an overload that has neither.
+    """
+    full, bare = f"qmm::{name}", f"qmm::{name}.no_grad"
+    for operator in (full, bare):
+        schema = f"(Tensor x, Tensor handle, SymInt width{routing}) -> Tensor"
+        torch.library.define(operator, schema)
+        torch.library.register_fake(operator, _empty_output)
+    torch.library.register_kernel(full, None, _call)
+    torch.library.register_autograd(full, _backward, setup_context=_keep_shapes)
+    torch.library.impl(bare, "default", _call)
+    overloads = getattr(torch.ops.qmm, name)
+    default, no_grad = overloads.default, overloads.no_grad
+
+    def dispatch(*args: Any) -> torch.Tensor:
+        needs_wrappers = torch.compiler.is_compiling() or torch.is_grad_enabled()
+        return default(*args) if needs_wrappers else no_grad(*args)
+
+    return dispatch
 
 
 linear = _define("linear")
