@@ -11,6 +11,12 @@ os.environ.update(ENVIRONMENT)
 torch.set_num_threads(1)
 
 
+def pytest_runtest_setup():
+    """An engine that ran in this process leaves these set."""
+    for name in ("OMP_WAIT_POLICY", "KMP_BLOCKTIME"):
+        os.environ.pop(name, None)
+
+
 @pytest.fixture(scope="session")
 def smollm2():
     return download(SMOLLM2)

@@ -91,6 +91,8 @@ def assert_as_simulated(scores, references):
 def test_vllm_serve(vllm, references, tokens):
     vllm.wait_until_ready()
     assert f"qmm serves {24 * (4 + 2 * 32)} matrices" in vllm.log()
+    # Once, since the engine's process inherits it.
+    assert vllm.log().count("qmm sets OMP_WAIT_POLICY=passive") == 1
     with vllm.post("completions", prompt=tokens, max_tokens=1, prompt_logprobs=0) as reply:
         entries = json.load(reply)["choices"][0]["prompt_logprobs"]
     scores = [

@@ -1,16 +1,32 @@
 """The quantization method as vLLM sees it. Every vLLM process imports this, so it does little."""
 
+import os
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
+from vllm.logger import init_logger
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.platforms import current_platform
 
 if TYPE_CHECKING:
     from qmm.vllm._layers import Layers
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
+
+# vLLM sets the second for Intel's OpenMP, unless it is set already, and it overrides the first.
+_IDLE_THREADS_SLEEP = {"OMP_WAIT_POLICY": "passive", "KMP_BLOCKTIME": "0"}
+
+
+def _yield_cores() -> None:
+    """On a CPU, vLLM's idle threads would spin on the cores that a local server needs.
+
+    Its workers do not let their thread count change, but they are yet to start and read these.
+    """
+    if current_platform.is_cpu() and not _IDLE_THREADS_SLEEP.keys() & os.environ.keys():
+        os.environ.update(_IDLE_THREADS_SLEEP)
+        init_logger("vllm.qmm").info("qmm sets OMP_WAIT_POLICY=passive for vLLM's workers")
 
 
 class QmmConfig(QuantizationConfig):
@@ -18,6 +34,7 @@ class QmmConfig(QuantizationConfig):
         super().__init__()
         self._quantized = quantized
         self._renamings: list[Any] = []
+        _yield_cores()
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
