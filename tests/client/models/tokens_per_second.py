@@ -9,6 +9,7 @@ except that local workers divide the cores among themselves, which is faster.
 """
 
 import argparse
+import collections
 import contextlib
 import json
 import multiprocessing
@@ -99,8 +100,16 @@ def memory(pids):
     return f"{resident:.2f} GB resident, {proportional:.2f} GB proportional"
 
 
-def compare(sides, server, args):
-    rates = {name: [] for name in sides}
+def llama_cpp(args):
+    """Tokens a second in one turn of its own benchmark, which has no Python around it."""
+    flags = ["-m", args.gguf, "-p", 0, "-n", args.tokens, "-r", 1, "-o", "json"]
+    flags += ["-t", len(os.sched_getaffinity(0))]
+    (result,) = json.loads(subprocess.check_output([args.llama_bench, *map(str, flags)]))
+    return result["avg_ts"]
+
+
+def compare(sides, server, args, with_llama_cpp):
+    rates = collections.defaultdict(list)
     for side in sides.values():
         side.decode(args.tokens)  # waits for it to load, and warms it up
     for _ in range(args.turns):
@@ -108,10 +117,13 @@ def compare(sides, server, args):
             time.sleep(PAUSE_SECONDS)
             start = time.perf_counter()
             rates[name].append(side.decode(args.tokens) / (time.perf_counter() - start))
+        if with_llama_cpp:
+            time.sleep(PAUSE_SECONDS)
+            rates["llama.cpp"].append(llama_cpp(args))
     medians = {name: statistics.median(each) for name, each in rates.items()}
     for name, each in rates.items():
         spread = f"{medians[name]:.1f} tokens/s ({min(each):.1f} to {max(each):.1f})"
-        print(f"  {name}: {spread}; {memory(sides[name].pids)}")
+        print(f"  {name}: {spread}" + (f"; {memory(sides[name].pids)}" if name in sides else ""))
     print(f"  the server: {memory([server.process.pid])}")
     print(f"  served over local: {medians['served'] / medians['local']:.2f}x", flush=True)
 
@@ -124,15 +136,6 @@ def start(row, folder, address, args):
     return Transformers(count, folder, ROWS[row][1], address, args.device, threads)
 
 
-def llama_cpp(args):
-    """Its own benchmark's decoding, which has no Python around it."""
-    flags = ["-m", args.gguf, "-p", 0, "-n", args.tokens, "-r", args.turns, "-o", "json"]
-    flags += ["-t", len(os.sched_getaffinity(0))]
-    (result,) = json.loads(subprocess.check_output([args.llama_bench, *map(str, flags)]))
-    rate = statistics.median(result["samples_ts"])
-    print(f"  llama.cpp {result['build_number']}, {result['model_type']}: {rate:.1f} tokens/s")
-
-
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -140,7 +143,7 @@ def main():
     parser.add_argument("program", help="the path of qmm-server")
     parser.add_argument("--rows", nargs="+", default=list(ROWS), choices=ROWS)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"], help="of both sides")
-    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--turns", type=int, default=7)
     parser.add_argument("--tokens", type=int, default=24, help="in a turn")
     parser.add_argument("--gguf", help="Granite for llama.cpp, which is then timed beside it")
     parser.add_argument("--llama_bench", default="llama-bench", help="the path of that program")
@@ -158,9 +161,7 @@ def main():
                         )
                         for name, address in (("served", server.address), ("local", None))
                     }
-                    compare(sides, server, args)
-                if row == "granite" and args.gguf:
-                    llama_cpp(args)
+                    compare(sides, server, args, with_llama_cpp=row == "granite" and args.gguf)
 
 
 if __name__ == "__main__":
