@@ -347,9 +347,10 @@ def test_offload_warns_of_another_models_weights(cli, client, tmp_path, recwarn,
 def test_a_change_to_served_weights_is_a_warning(client, granite, tmp_path):
     granite.save_pretrained(tmp_path)
     model = qmm.torch.from_pretrained(tmp_path, client)
-    for name in ("weight", "bias"):
+    ones = torch.nn.Parameter(torch.ones(256))
+    for name, value in (("weight", ones), ("bias", ones), ("bias", None)):
         with pytest.warns(UserWarning, match=f"lm_head.{name} is on a qmm server"):
-            setattr(model.lm_head, name, torch.nn.Parameter(torch.ones(256)))
+            setattr(model.lm_head, name, value)
     experts = {key: value for key, value in granite.state_dict().items() if "experts" in key}
     with pytest.warns(UserWarning, match=r"experts\.\w+ is on a qmm server"):
         model.load_state_dict(experts, strict=False)

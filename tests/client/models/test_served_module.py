@@ -11,10 +11,18 @@ from pathlib import Path
 
 import pytest
 import torch
+from accelerate import dispatch_model
 from layers import error
 from torch import nn
 from torch.nn.utils import prune
-from transformers import MambaConfig, MambaForCausalLM, T5Config, T5ForConditionalGeneration
+from transformers import (
+    BertConfig,
+    BertForMaskedLM,
+    MambaConfig,
+    MambaForCausalLM,
+    T5Config,
+    T5ForConditionalGeneration,
+)
 
 import qmm
 import qmm.torch
@@ -181,8 +189,8 @@ def test_saving_is_never_incomplete_in_silence(served, tmp_path):
         lambda w: w.t(),
         lambda w: w[0],
         lambda w: w.sum(),
-        lambda w: w.to(torch.float16),
-        lambda w: w.data,
+        lambda w: w.to(torch.float16) + 1,
+        lambda w: w.data.zero_(),
         lambda w: setattr(w, "data", torch.zeros(32)),
         lambda w: w.__setitem__(..., 0),
     ],
@@ -199,6 +207,29 @@ def test_a_weight_tells_its_type(client):
     assert (weight.dtype, weight.device.type, weight.numel()) == (torch.float16, "cpu", 0)
     assert torch.ones(1).to(weight).dtype == weight.new_zeros(1).dtype == torch.float16
     assert "[]" in repr(weight)
+
+
+def test_accelerate_places_a_served_model(client, llama, tokens):
+    model = qmm.torch.offload(llama, client)
+    expected = model(tokens).logits
+    dispatch_model(model, {"": "cpu"}, force_hooks=True)
+    assert error(model(tokens).logits, expected) < 0.01
+    with pytest.raises(RuntimeError, match="exclude='lm_head'"):
+        model.lm_head.weight.sum()
+
+
+def test_transformers_hands_on_the_bias_of_a_head(client, tokens):
+    config = BertConfig(vocab_size=256, hidden_size=48, intermediate_size=64, num_hidden_layers=1)
+    model = qmm.torch.offload(BertForMaskedLM(config).eval(), client)
+    expected = model(tokens).logits
+    model.set_output_embeddings(model.get_output_embeddings())
+    assert torch.equal(model(tokens).logits, expected)
+
+
+def test_a_tangent_is_not_dropped_in_silence(client):
+    x = torch.randn(2, 32)
+    with pytest.raises(RuntimeError, match="no gradient"):
+        torch.func.jvp(qmm.torch.offload(Reuse(), client), (x,), (x,))
 
 
 def test_mamba_works_once_the_advice_is_taken(client, tokens):

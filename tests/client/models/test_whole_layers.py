@@ -1,6 +1,7 @@
 """`offload` sends an MLP or a layer of experts as one FeedForward, if that is what it computes."""
 
 import copy
+import pickle
 import warnings
 
 import pytest
@@ -182,9 +183,10 @@ def patch_forward(module):
     [
         lambda model, _: patch_forward(model.down),
         lambda model, _: setattr(model, "limit", 0.1),
+        lambda model, _: setattr(model, "limit", torch.tensor(0.1)),
         lambda _, patcher: patcher.setattr(Mlp, "forward", lambda m, x: -clamped(m, x)),
     ],
-    ids=["a child's forward", "a setting", "the class's forward"],
+    ids=["a child's forward", "a setting", "a tensor", "the class's forward"],
 )
 def test_an_mlp_follows_a_later_change(client, sent, monkeypatch, change, compiled):
     model, x = Mlp(clamped), torch.randn(8, 32)
@@ -201,13 +203,23 @@ def test_an_mlp_follows_a_later_change(client, sent, monkeypatch, change, compil
     assert error(served(x), local(x)) < 0.1 < 0.5 < error(before, local(x))
 
 
+def test_a_pickled_mlp_is_fused_unless_its_class_has_changed(client, sent, monkeypatch):
+    x, stored = torch.randn(8, 32), pickle.dumps(qmm.torch.offload(Mlp(clamped), client))
+    sent.clear()
+    before = pickle.loads(stored)(x)
+    assert methods(sent) == ["FeedForward"]
+    monkeypatch.setattr(Mlp, "forward", lambda m, x: -clamped(m, x))
+    assert error(pickle.loads(pickle.dumps(pickle.loads(stored)))(x), -before) < BOUND
+
+
 def test_a_layer_with_a_forward_of_its_own_stays(client):
     model, x = Mlp(swiglu), torch.randn(8, 32)
     patch_forward(model.down)
     add_hook_to_module(model.up, AlignDevicesHook("cpu"))  # as a device_map does
     expected = model(x)
-    with pytest.warns(UserWarning, match="'down.weight'"):
+    with pytest.warns(UserWarning) as warned:
         qmm.torch.offload(model, client)
+    assert "forward was replaced stays local; the first of 1 is 'down'" in str(warned[0].message)
     assert (type(model.down), type(model.up)) == (nn.Linear, qmm.torch.RemoteLinear)
     assert error(model(x), expected) < 0.1
 

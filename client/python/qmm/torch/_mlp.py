@@ -31,15 +31,28 @@ class _StandIn(nn.Module):
         return input @ self._v @ self._u + self._offset
 
 
-def _traits(module: nn.Module) -> tuple[Any, dict[str, Any]]:
-    """The code and the settings that decide what a module does with its children."""
-    return type(module).forward, {
-        name: value
-        for name, value in vars(module).items()
-        if name[0] != "_"
-        and name not in ("training", "forward")
-        and (value is None or callable(value) or isinstance(value, int | float | str))
-    }
+def _code_of(module: nn.Module) -> tuple[int, bytes] | None:
+    """Stands for its class's forward. A pickle would hold only that function's name."""
+    code = getattr(type(module).forward, "__code__", None)
+    return None if code is None else (code.co_firstlineno, code.co_code)
+
+
+def _settings_of(module: nn.Module) -> dict[str, Any]:
+    ignored = ("training", "forward")
+    return {name: v for name, v in vars(module).items() if name[0] != "_" and name not in ignored}
+
+
+def _still_has(module: nn.Module, settings: Mapping[str, Any]) -> bool:
+    """Numbers and text are compared by value, since a copy of a model has other objects."""
+    now = _settings_of(module)
+    if now.keys() != settings.keys() or module._buffers or module._parameters:
+        return False
+    return all(
+        type(now[name]) is type(old) and now[name] == old
+        if isinstance(old, int | float | str)
+        else now[name] is old
+        for name, old in settings.items()
+    )
 
 
 class FusedMlp:
@@ -61,7 +74,8 @@ class FusedMlp:
         self._link, self._width = matrices[-1]._link, matrices[-1].out_features
         self._layer, self._digest = layer, layer.digest(each.weights for each in matrices)
         local = [mlp, *(each for each in children.values() if each not in matrices)]
-        self._probed = [(each, _traits(each)) for each in local]
+        self._settings = [(each, _settings_of(each)) for each in local]
+        self._code = [_code_of(each) for each in (mlp, *children.values())]
         self._handle = _operators.new_handle(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -87,10 +101,11 @@ class FusedMlp:
                 now.get(name) is child
                 and child.training in self._modes
                 and not (child._forward_hooks or child._forward_pre_hooks)
-                and "forward" not in vars(child)
+                and "forward" not in list(vars(child))  # torch.compile watches only a list
                 for name, child in self._children.items()
             )
-            and all(_traits(module) == traits for module, traits in self._probed)
+            and [_code_of(each) for each in (self._mlp, *now.values())] == self._code
+            and all(_still_has(module, settings) for module, settings in self._settings)
         )
 
 

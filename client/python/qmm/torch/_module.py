@@ -23,13 +23,16 @@ FORWARD_HOOK_TABLES = (
 )
 # These hooks compute a layer's `weight`, and the server has their result.
 _WEIGHT_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)
+# The functions that give a tensor's values as they are, in another type or place.
+_CONVERSIONS = ("__get__", "bfloat16", "cpu", "cuda", "detach", "float", "half", "to")
 _SERVED_PARAMETER = re.compile(r"weight|bias|(gate_up|up|down)_proj(_bias)?")
 
 
 def is_patched(module: nn.Module) -> bool:
     """Whether the module has a `forward` of its own, which may compute anything."""
     forward, hook = vars(module).get("forward"), vars(module).get("_hf_hook")
-    if isinstance(forward, partial) and type(hook).__name__ == "AlignDevicesHook":
+    kinds = {type(each).__name__ for each in getattr(hook, "hooks", [hook])}
+    if isinstance(forward, partial) and kinds == {"AlignDevicesHook"}:
         forward = module._old_forward  # accelerate's wrapper only moves tensors between devices
     return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
 
@@ -40,6 +43,12 @@ class _AbsentWeight(torch.Tensor):
     layer_name: str
 
     @classmethod
+    def of(cls, layer_name: str, empty: torch.Tensor) -> torch.Tensor:
+        absent = empty.as_subclass(cls)
+        absent.layer_name = layer_name
+        return absent
+
+    @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -47,7 +56,8 @@ class _AbsentWeight(torch.Tensor):
         operands += [item for each in operands if isinstance(each, list | tuple) for item in each]
         weight = next(each for each in operands if isinstance(each, cls))
         name = function.__name__
-        if name == "__setitem__" or (name == "__set__" and isinstance(args[1], torch.Tensor)):
+        assigns_data = name == "__set__" and isinstance(args[1], torch.Tensor) and args[1].numel()
+        if assigns_data or name == "__setitem__":
             weight.refuse()
         borrows_type = name.startswith("new_") or (
             name in ("to", "type_as") and args[0] is not weight
@@ -57,6 +67,8 @@ class _AbsentWeight(torch.Tensor):
                 result = function(*args, **(kwargs or {}))
         except (RuntimeError, IndexError, ValueError):
             weight.refuse()
+        if name in _CONVERSIONS and args[0] is weight and isinstance(result, torch.Tensor):
+            return cls.of(weight.layer_name, result)
         parts = result if isinstance(result, tuple) else (result,)
         if not borrows_type and any(isinstance(part, torch.Tensor) for part in parts):
             weight.refuse()
@@ -92,13 +104,10 @@ class RemoteModule(nn.Module):
     def _guarded(self, empty: torch.Tensor) -> torch.Tensor:
         if empty.numel() or torch.compiler.is_compiling():  # a caller may have tied it anew
             return empty
-        absent = empty.as_subclass(_AbsentWeight)
-        absent.layer_name = self._name
-        return absent
+        return _AbsentWeight.of(self._name, empty)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, torch.Tensor):
-            self._warn_if_served(name)
+        self._warn_if_served(name)
         super().__setattr__(name, value)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:

@@ -1,5 +1,6 @@
 """Chooses the layers of a model to serve, and puts remote modules in their places."""
 
+import contextlib
 import os
 import sys
 import warnings
@@ -58,11 +59,15 @@ def choose(
 ) -> dict[str, tuple[nn.Module, Experts | None]]:
     """The selected linear layers and experts, under each of their names."""
     chosen: dict[str, tuple[nn.Module, Experts | None]] = {}
-    routers = _routers(model)
+    routers, patched = _routers(model), []
     for name, module in model.named_modules(remove_duplicate=False):
         if matrix_of(module) is not None:
-            is_plain = is_quantized(module) or not is_patched(module)  # dequantizing is a patch
-            if is_plain and selected(f"{name}.weight") and module not in routers:
+            if not selected(f"{name}.weight") or module in routers:
+                continue
+            # compressed-tensors replaces the forward of a quantized layer, only to dequantize.
+            if is_patched(module) and not is_quantized(module):
+                patched.append(name)
+            else:
                 chosen[name] = module, None
         elif (
             with_experts
@@ -70,6 +75,12 @@ def choose(
             and (experts := find_experts(module))
         ):
             chosen[name] = module, experts
+    if patched:
+        warnings.warn(
+            f"a layer whose forward was replaced stays local; the first of {len(patched)} is"
+            f" {patched[0]!r}. To serve them, replace it after offload",
+            stacklevel=3,
+        )
     if "" in chosen:
         raise ValueError("a lone layer cannot be replaced; wrap it in nn.Sequential")
     return chosen
@@ -102,6 +113,10 @@ def _adapt_parents(model: nn.Module, link: Link) -> None:
             isinstance(each, RemoteModule) for each in module.modules()
         ):
             module.save_pretrained = refuse_to_save
+        # transformers pads and shares the bias of an output head whenever it ties weights.
+        with contextlib.suppress(AttributeError, NotImplementedError):
+            if isinstance(head := module.get_output_embeddings(), RemoteLinear):
+                head.register_buffer("bias", None, persistent=False)
 
 
 def _warn_of_unrelated(client: Client, found: Mapping[WeightsInfo, torch.Tensor]) -> None:

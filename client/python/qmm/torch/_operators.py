@@ -7,9 +7,11 @@ from typing import Any
 
 import grpc
 import torch
+from torch.autograd import forward_ad
 
 from qmm._types import Error
 
+_NO_GRADIENT = "a layer that qmm serves has no gradient"
 _TARGETS: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
@@ -48,7 +50,7 @@ def autocast(x: torch.Tensor) -> torch.Tensor:
 @torch.library.custom_op("qmm::no_gradient", mutates_args=())
 def _no_gradient(gradient: torch.Tensor, shape: list[int]) -> torch.Tensor:
     """An operator, so that it fails when a backward pass runs, and not when one is traced."""
-    raise RuntimeError("a layer that qmm serves has no gradient")
+    raise RuntimeError(_NO_GRADIENT)
 
 
 _no_gradient.register_fake(lambda gradient, shape: gradient.new_empty(shape))
@@ -86,8 +88,12 @@ def _define(name: str, routing: str = "") -> Callable[..., torch.Tensor]:
     default, no_grad = overloads.default, overloads.no_grad
 
     def dispatch(*args: Any) -> torch.Tensor:
-        needs_wrappers = torch.compiler.is_compiling() or torch.is_grad_enabled()
-        return default(*args) if needs_wrappers else no_grad(*args)
+        if torch.compiler.is_compiling():
+            return default(*args)
+        for each in (args[0], *args[4:]):  # the input, and any routing weights
+            if each is not None and forward_ad.unpack_dual(each).tangent is not None:
+                raise RuntimeError(_NO_GRADIENT)  # an operator would drop the tangent in silence
+        return default(*args) if torch.is_grad_enabled() else no_grad(*args)
 
     return dispatch
 
