@@ -227,9 +227,7 @@ Catalog::Restoration Catalog::RestoreAll(const Wanted& wanted, const std::string
     std::erase_if(ready, [&](const auto& each) {
       return each.second.back().empty() || (!digest.empty() && each.second.back() != digest);
     });
-    if (ready.empty()) {
-      return {outcome, nullptr, weights.digest.empty() && !own.empty() ? weights.name : ""};
-    }
+    if (ready.empty()) return {outcome, nullptr, weights.name};
   }
   for (const auto& [replica, digests] : ready) {
     LayerDigester digester;
@@ -253,6 +251,7 @@ Outcome Catalog::RestoreOne(const WeightsRef& weights, const std::vector<std::st
   };
   Replicas::Missed missed;
   Outcome outcome = replicas_.Visit(replicas, weights.name, deadline, missed, note);
+  if (!outcome.status.ok()) found.clear();
   const std::shared_ptr<Write> write = Find(weights.name);
   own_digest = write ? write->digest : "";
   const bool is_wanted = weights.digest.empty() || weights.digest == own_digest;

@@ -57,7 +57,7 @@ class Catalog {
   // What came of a restore. It has an error if sending failed, so that another try may help.
   struct Restoration : Outcome {
     std::shared_ptr<const Connection> replica;  // one that now has all that is wanted, if any does
-    std::string changed;  // or else the name, if any, under which none has this client's upload
+    std::string lacking;  // or else the name, if any, under which none has what is wanted
   };
   using Restored = std::function<void(const Restoration&)>;
 

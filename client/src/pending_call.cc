@@ -5,6 +5,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
 
@@ -308,13 +309,11 @@ void PendingCall::OnRestored(const absl::Status& refusal, const Catalog::Restora
         refusal.message(), "; and restoring the weights failed: ", restore.status.message());
     return RetryOrFail({{restore.status.code(), message}, restore.retry_after});
   }
-  if (restore.changed.empty() || !std::holds_alternative<FeedForwardRequest>(request_)) {
-    return Abort(refusal);
-  }
-  // The server has only the digest of the whole layer to compare.
+  if (absl::StrContains(refusal.message(), restore.lacking)) return Abort(refusal);
+  // A server knows only the digest of a whole layer, and the first name that it misses.
   Abort({refusal.code(),
-         absl::StrCat(refusal.message(), "; \"", absl::Utf8SafeCEscape(restore.changed),
-                      "\" is not as this client left it")});
+         absl::StrCat(refusal.message(), "; \"", absl::Utf8SafeCEscape(restore.lacking),
+                      "\" is missing or has been replaced")});
 }
 
 void PendingCall::RetryOrFail(const Outcome& failure) {

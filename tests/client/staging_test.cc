@@ -163,7 +163,7 @@ TEST(RestoreTest, NamesAChangedExpertAfterAFewQuestions) {
   const absl::Status status =
       owner->FeedForward({Filled({1, 16}, 1), layer, ids, Filled({1, 1}, 1)}).status();
   EXPECT_TRUE(absl::IsFailedPrecondition(status)) << status;
-  EXPECT_NE(status.message().find(R"("down19" is not as)"), std::string::npos) << status;
+  EXPECT_NE(status.message().find(R"("down19" is missing or)"), std::string::npos) << status;
   EXPECT_EQ(server->Metric(questions) - before, 3);
 }
 

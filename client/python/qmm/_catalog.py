@@ -45,7 +45,7 @@ class Restoration(NamedTuple):
     """What came of a restore, unless sending failed."""
 
     replica: Connection | None = None  # one that has all that is wanted
-    changed: str = ""  # or else the name, if any, under which none has this client's upload
+    lacking: str = ""  # or else the name, if any, under which none has what is wanted
 
 
 @dataclass
@@ -227,7 +227,7 @@ class Catalog:
             if failure and not ready:
                 raise failure
             if not ready:
-                return Restoration(changed=name if own and not given else "")
+                return Restoration(lacking=name)
         for replica, digests in ready.items():
             if wanted.layer_digest in ("", layer_digest(digests)):
                 names = (name for name, _ in wanted.weights)

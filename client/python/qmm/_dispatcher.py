@@ -221,8 +221,8 @@ class Dispatcher:
             call.retries.count_restore(stale)
             # Left to take turns with other calls, this one could miss that replica every time.
             call.replica = None if self._single else replica
-        elif call.layer and (name := restore.result().changed):
-            # The server has only the digest of the whole layer to compare.
-            raise Error(stale.code, f"{stale.message}; {name!r} is not as this client left it")
+        elif (name := restore.result().lacking) not in stale.message:
+            # A server knows only the digest of a whole layer, and the first name that it misses.
+            raise Error(stale.code, f"{stale.message}; {name!r} is missing or has been replaced")
         else:
             raise stale

@@ -105,9 +105,21 @@ def test_a_changed_expert_is_named_after_a_few_questions(server, client, experts
         other.put_weights("e4.down", normal(OUT, INNER), "fp8_row", replace=True)
     x, ids, weights = inputs(3)
     sent.clear()
-    with pytest.raises(qmm.Error, match=r"'e4\.down' is not as .*FAILED_PRECONDITION"):
+    with pytest.raises(qmm.Error, match=r"'e4\.down' is missing or .*FAILED_PRECONDITION"):
         client.feed_forward(x, LAYER, ids, weights)
     assert [method for method, _ in sent].count("ListWeights") == 3  # of the layer's 9 matrices
+
+
+def test_after_a_restart_the_matrix_that_cannot_be_restored_is_named(start_server):
+    first = start_server()
+    with qmm.Client(first.address) as client, qmm.Client(first.address) as other:
+        for name in LAYER.names():
+            (other if name == "e4.down" else client).put_weights(name, normal(64, 64), "fp8_row")
+        client.feed_forward(normal(1, 64), LAYER, [[2]], [[1.0]])
+        first.close()
+        start_server(f"--listen={first.address}")
+        with pytest.raises(qmm.Error, match=r"e4\.down.*NOT_FOUND"):
+            client.feed_forward(normal(1, 64), LAYER, [[2]], [[1.0]])
 
 
 def test_a_steady_call_walks_no_names(client, experts, monkeypatch):

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
-# vLLM sets the second for Intel's OpenMP, unless it is set already, and it overrides the first.
+# KMP_BLOCKTIME overrides OMP_WAIT_POLICY, and vLLM would otherwise set it for Intel's OpenMP.
 _IDLE_THREADS_SLEEP = {"OMP_WAIT_POLICY": "passive", "KMP_BLOCKTIME": "0"}
 
 
