@@ -213,20 +213,15 @@ class Catalog:
             held = {replica: each.get(name, Held()) for replica, each in listings.items()}
             own, failure = self.digest_of(name), None
             if not listings or (own and any(each.digest != own for each in held.values())):
-                deadline = time.monotonic() + self._upload_timeout
-                with self._changing(name, deadline):
-                    held = self._replicas.visit(replicas, name, deadline, lambda _, each: each, {})
-                    own, write = self.digest_of(name), self.writes.get(name)
-                    if write and given in ("", own):
-                        failure = self._put_back(write, held, deadline)
+                held, own, failure = self._restore_one(name, given, replicas)
             for replica in list(ready):
                 found = held.get(replica, Held()).digest
                 ready[replica].append(found)
                 if not found or (given or own) not in ("", found):
                     del ready[replica]
-            if failure and not ready:
-                raise failure
             if not ready:
+                if failure:
+                    raise failure
                 return Restoration(lacking=name)
         for replica, digests in ready.items():
             if wanted.layer_digest in ("", layer_digest(digests)):
@@ -235,6 +230,18 @@ class Catalog:
                 self._digests_changed()
                 return Restoration(replica)
         return Restoration()
+
+    def _restore_one(
+        self, name: str, given: str, replicas: list[Connection]
+    ) -> tuple[dict[Connection, Held], str, Error | None]:
+        """What the replicas within reach then have, the name's `digest_of`, and any failure."""
+        deadline = time.monotonic() + self._upload_timeout
+        with self._changing(name, deadline):
+            held = self._replicas.visit(replicas, name, deadline, lambda _, each: each, {})
+            own, write = self.digest_of(name), self.writes.get(name)
+            if not write or given not in ("", own):
+                return held, own, None
+            return held, own, self._put_back(write, held, deadline)
 
     @staticmethod
     def _put_back(write: _Write, held: dict[Connection, Held], deadline: float) -> Error | None:
