@@ -12,7 +12,7 @@ from typing import Any
 
 import grpc
 
-from qmm import _slot, _wire
+from qmm import _gpu, _slot, _wire
 from qmm._address import Address
 from qmm._connection import Connection
 from qmm._prepared import PreparedCall
@@ -127,6 +127,8 @@ class ChannelKeeper:
         self.current: Channel | None = None  # it may have ended
         self.refusal: Error = NoChannelError(grpc.StatusCode.FAILED_PRECONDITION, ruled_out)
         self.server_gpu = ""  # the model's name, if the server is on an NVIDIA GPU
+        # By the GPU that mapped them in vain. Unmapping one would ruin the capture of a graph.
+        self._on_other_gpus: dict[Any, Region] = {}
         self._ruled_out = ruled_out
         self._declined_until = math.inf if ruled_out else 0.0
         self._opening: Future[None] | None = None
@@ -167,6 +169,20 @@ class ChannelKeeper:
     def open_for_gpu(self, size: int) -> Region:
         """A further channel, of one slot, for a GPU's stream."""
         return self._open_region(size, slots=1, gpu_caller=True)
+
+    def open_on_gpu(self, gpu: Any, size: int) -> Region | None:
+        """Memory for such a channel's tensors, if the server is on `gpu` and can share some."""
+        if gpu in self._on_other_gpus or not _gpu.may_be_shared(self.server_gpu, gpu):
+            return None
+        try:
+            region = Region(self._connection, self._address, gpu, size, RETRY_SECONDS)
+        except (Error, OSError, StopIteration):
+            return None
+        if region.memory.device == gpu:
+            return region
+        region.end()
+        self._on_other_gpus[gpu] = region
+        return None
 
     def close(self) -> None:
         """Closing the connection then ends the channel, and the calls in it."""

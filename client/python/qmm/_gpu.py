@@ -67,7 +67,7 @@ class Memory:
 
 
 @contextlib.contextmanager
-def _despite_captures() -> Iterator[None]:
+def despite_captures() -> Iterator[None]:
     """Allows this thread the calls that a graph's capture forbids because it cannot record them."""
     mode = c_int(_CAPTURE_MODE_RELAXED)
     call("cuThreadExchangeStreamCaptureMode", byref(mode))
@@ -80,7 +80,7 @@ def _despite_captures() -> Iterator[None]:
 def pin(memory: NDArray[np.uint8]) -> Any:
     """A tensor on the GPU that is this host memory. It is valid until `unpin`."""
     host, device = c_void_p(memory.ctypes.data), c_void_p()
-    with _despite_captures():
+    with despite_captures():
         call("cuMemHostRegister_v2", host, c_size_t(memory.size), _REGISTER_DEVICE_MAP)
         call("cuMemHostGetDevicePointer_v2", byref(device), host, 0)
         torch = sys.modules["torch"]
@@ -92,7 +92,7 @@ def pin(memory: NDArray[np.uint8]) -> Any:
 
 
 def unpin(memory: NDArray[np.uint8]) -> None:
-    with _despite_captures():
+    with despite_captures():
         call("cuMemHostUnregister", c_void_p(memory.ctypes.data))
 
 
@@ -151,10 +151,15 @@ class GraphLifetime:
         return posts.value > 0
 
 
+def may_be_shared(server_gpu: str, device: Any) -> bool:
+    """Whether the server's NVIDIA GPU, known only by its model, may be `device`."""
+    return runtime() == "cuda" and server_gpu == sys.modules["torch"].cuda.get_device_name(device)
+
+
 @functools.cache
 def warn_unless_mps(server_gpu: str, device: Any) -> None:
-    """Warns once if the server's GPU, known only by its model, may be `device` without MPS."""
-    if runtime() != "cuda" or server_gpu != sys.modules["torch"].cuda.get_device_name(device):
+    """Warns once if the server may be on `device` without MPS."""
+    if not may_be_shared(server_gpu, device):
         return
     enabled = c_int(1)
     with contextlib.suppress(OSError):  # drivers before CUDA 12.3 do not tell

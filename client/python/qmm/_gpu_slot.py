@@ -24,7 +24,7 @@ from qmm._wire import Message
 _SLOT = _slot.HEADER_BYTES
 _TIMEOUT, _STATE, _ABANDONED, _SUCCESSES = _SLOT, _SLOT + 16, _SLOT + 20, _SLOT + 24
 _REQUESTS, _TENSORS = _SLOT + _slot.SLOT_BYTES, 256 << 10
-_SMALLEST_REGION = 2 << 20  # the server counts no less
+SMALLEST_REGION = 2 << 20  # the server counts no less
 
 _SUCCEEDED, _FAILED = 1, 2
 _SUCCEEDED_OR_ABANDONED = 1 | 1 << 32
@@ -45,7 +45,7 @@ class Rehearsal(NamedTuple):
 
     @property
     def region_bytes(self) -> int:
-        return max(1 << (_TENSORS + self.tensor_bytes - 1).bit_length(), _SMALLEST_REGION)
+        return max(1 << (_TENSORS + self.tensor_bytes - 1).bit_length(), SMALLEST_REGION)
 
 
 class PreparedGpuCall(NamedTuple):
@@ -64,9 +64,14 @@ class GpuSlot:
     A replay of a graph may come at any time, so the memory stays where it is until `release`.
     """
 
-    def __init__(self, region: Region, stream: Any, max_attempts: int, failures: Failures):
-        """The slot is of no more use once `failures`, and so its client, has gone."""
-        self.region, self.stream = region, stream
+    def __init__(
+        self, region: Region, tensors: Region, stream: Any, max_attempts: int, failures: Failures
+    ):
+        """`tensors` is either the channel's own region, or one on the stream's GPU.
+
+        The slot is of no more use once `failures`, and so its client, has gone.
+        """
+        self.region, self._tensors, self.stream = region, tensors, stream
         self.calls: dict[Hashable, PreparedGpuCall] = {}
         self.lent = True  # to a call that is being submitted, or has not been waited for
         self._graph: _gpu.GraphLifetime | None = None
@@ -86,10 +91,12 @@ class GpuSlot:
             with torch.inference_mode(False):  # or no call outside that mode could write here
                 self._memory = _gpu.pin(region.memory)
                 self._poison = self._memory[_ABANDONED:][:4].view(torch.int32)
+            self._tensor_memory = self._memory if tensors is region else tensors.memory
             self._address: int = self._memory.data_ptr()
             WATCHDOG.watch(self)
         except BaseException:
             region.end()
+            tensors.end()
             with contextlib.suppress(OSError):
                 _gpu.unpin(region.memory)
             raise
@@ -107,7 +114,7 @@ class GpuSlot:
         return self._graph is not None and self._graph.ended
 
     def has_room(self, rehearsal: Rehearsal) -> bool:
-        fits = _TENSORS + rehearsal.tensor_bytes <= self.region.size
+        fits = _TENSORS + rehearsal.tensor_bytes <= self._tensors.size
         return fits and (self._graph is None or self._has_room_for_request() or self.is_orphan)
 
     def prepare(self, key: Hashable, rehearsal: Rehearsal) -> PreparedGpuCall:
@@ -118,7 +125,7 @@ class GpuSlot:
         offsets, end = [], _TENSORS
         specs = (*rehearsal.inputs, *rehearsal.outputs)
         for each, spec in zip(rehearsal.slices, specs, strict=True):
-            each.region, each.offset, each.size = self.region.handle, end, spec.nbytes
+            each.region, each.offset, each.size = self._tensors.handle, end, spec.nbytes
             offsets.append(end)
             end += padded(spec.nbytes)
         start = self._next_request
@@ -131,12 +138,13 @@ class GpuSlot:
 
         torch, count = sys.modules["torch"], len(rehearsal.inputs)
         integers = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+        memory = self._tensor_memory
         with torch.inference_mode(False):
             inputs = [
-                self._memory[at:][: spec.nbytes].view(integers[spec.itemsize]).view(spec.shape)
+                memory[at:][: spec.nbytes].view(integers[spec.itemsize]).view(spec.shape)
                 for at, spec in zip(offsets, rehearsal.inputs, strict=False)
             ]
-            outputs = self._memory[offsets[count] : end].view(torch.int32)
+            outputs = memory[offsets[count] : end].view(torch.int32)
         layouts = [
             (
                 _arrays.torch_dtype(spec),
@@ -201,6 +209,10 @@ class GpuSlot:
             self.region.end()
             with sys.modules["torch"].cuda.device(self.stream.device):
                 _gpu.unpin(self.region.memory)
+            if self._tensors is not self.region:
+                # Unmapping waits for the GPU, so it must not be left to a collection in a capture.
+                self.calls, self._tensor_memory = {}, None
+                self._tensors.close()
 
     def _forget_calls(self) -> None:
         self.calls, self._next_request = {}, _REQUESTS

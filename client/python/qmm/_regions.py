@@ -56,15 +56,18 @@ def _map_device(reply: Message, size: int, device: Any) -> Raw:
 
     def on_device(name: str, *arguments: Any) -> None:
         with torch.cuda.device(device):
-            torch.cuda.synchronize()  # which also makes the context current in this thread
-            _gpu.call(name, *arguments)
+            if not _gpu.is_capturing():
+                torch.cuda.synchronize()  # which also makes the context current in this thread
+            with _gpu.despite_captures():
+                _gpu.call(name, *arguments)
 
     pointer, lazy_peer_access = ctypes.c_void_p(), ctypes.c_uint(1)
     handle = _IpcHandle.from_buffer_copy(reply.ipc_handle)
     on_device("cuIpcOpenMemHandle_v2", ctypes.byref(pointer), handle, lazy_peer_access)
     memory = _gpu.Memory(pointer.value or 0, size)
     weakref.finalize(memory, on_device, "cuIpcCloseMemHandle", pointer).atexit = False
-    return torch.as_tensor(memory)
+    with torch.inference_mode(False):  # or no call outside that mode could write here
+        return torch.as_tensor(memory)
 
 
 class Region:

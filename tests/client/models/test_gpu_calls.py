@@ -116,6 +116,17 @@ def test_submitted_calls_overlap_and_never_wait_on_the_host(gpu, server, client)
     assert_same(results, [y, client.gemm(x, "up1"), client.fake_quantize(x * 2, "mxfp4")])
 
 
+@pytest.mark.skipif(not REAL, reason="needs a GPU")
+def test_tensors_stay_on_a_gpu_that_the_server_shares(gpu, server, client):
+    x = torch.randn(3, 64)
+    on_gpu = gpu.put(x)
+    graph, y = gpu.capture(lambda: client.gemm(on_gpu, "up0"))
+    graph.replay()
+    assert_same([y], [client.gemm(x, "up0")])
+    [[slot]] = client._gpu_calls._slots.values()
+    assert (slot._tensors.gpu is not None) == (client.server_info().backend == "cuda")
+
+
 @pytest.mark.parametrize("rows", [0, 1, 20000])
 def test_calls_of_any_size_survive_closing(gpu, client, rows):
     x = torch.randn(rows, 64)
