@@ -119,16 +119,20 @@ QMM_DEVICE uint32_t PackE4M3(const float* x) {
   return codes;
 }
 
-// Eight values, likewise. Hopper has no such instruction. The code of a magnitude v up to 8 is the
-// least of round(2 v), round(v + 2) and ceil(v / 5) + 5, and a multiply-add onto 2^23 rounds each
-// of them to an integer in a float's low bits.
-QMM_DEVICE uint32_t PackE2M1(const float* x) {
+// Eight values, each divided by a scale, likewise. `divide(value, k)` is value / (k * scale), for a
+// small power of two k.
+//
+// Hopper has no such instruction. The code of a magnitude v up to 8 is the least of round(2 v),
+// round(v + 2) and ceil(v / 5) + 5, and a multiply-add onto 2^23 rounds each of them to an integer
+// in a float's low bits. Working on v / 8 lets the division's last instruction saturate.
+template <typename Divide>
+QMM_DEVICE uint32_t PackE2M1(const float* x, Divide divide) {
   constexpr float kAnchor = 0x1p23f;
   constexpr float kJustUnderEightFifths = 0x1.999998p0f;
   uint32_t codes = 0;
   QMM_UNROLL
   for (int i = 7; i >= 0; --i) {
-    const float eighth = __saturatef(fabsf(x[i]) * 0.125f);
+    const float eighth = __saturatef(divide(fabsf(x[i]), 8.0f));
     const uint32_t anchored =
         __vimin3_u32(ToBits(Fma(eighth, 16.0f, kAnchor)), ToBits(Fma(eighth, 8.0f, kAnchor + 2)),
                      ToBits(__fmaf_ru(eighth, kJustUnderEightFifths, kAnchor + 5)));

@@ -49,7 +49,9 @@ QMM_DEVICE void StoreScale(const QuantizeJob& job, Form form, Position at, int c
   } else {
     constexpr uint32_t kRows = BlockRows(kFormat);
     constexpr uint32_t kCols = BlockCols(kFormat);
-    if (at.row % kRows != 0 || at.col % kCols != 0) return;
+    if (at.row % kRows != 0 ||
+        static_cast<uint32_t>(at.col) / kRunLength % (kCols / kRunLength) != 0)
+      return;
     const uint64_t index = uint64_t{at.row / kRows} * ((cols + kCols - 1) / kCols) + at.col / kCols;
     if (HasFloatScales(kFormat)) {
       device::Store(floats + index, scale.value);

@@ -21,23 +21,28 @@ struct FusedMultiplyAdd {
 };
 
 // Rounds x / scale to nearest. Needs finite values, and unless `scale` is MX's power of two,
-// QuickQuotientServes.
-template <Format kFormat>
+// QuickQuotientServes. kBits is 16 if the values were BF16 or F16.
+template <Format kFormat, int kBits = 32>
 QMM_DEVICE RunCodes<kFormat> EncodeQuickly(RunValues x, float scale) {
   // A power of two is inverted by negating its exponent, which also serves the subnormal 2^-127.
   const float reciprocal = IsMx(kFormat)
                                ? FromBits(ToBits(0x1p127f) - (ToBits(scale) & kF32InfinityBits))
                                : 1.0f / scale;
-  QMM_UNROLL
-  for (float& value : x.value) {
-    value = IsMx(kFormat) ? value * reciprocal
-                          : QuickQuotient(value, scale, reciprocal, FusedMultiplyAdd());
-  }
+  const auto divide = [&](float value, float k) {
+    if (IsMx(kFormat)) return value * (reciprocal / k);
+    if (kBits == 32) return QuickQuotient(value, scale * k, reciprocal / k, FusedMultiplyAdd());
+    return QuickQuotientOfHalf(value, scale * k, device::FastDivide(1.0f, scale * k),
+                               FusedMultiplyAdd());
+  };
   RunCodes<kFormat> codes;
-  QMM_UNROLL
-  for (int i = 0; i < kCodeBits<kFormat> / 2; ++i) {
-    codes.word[i] = IsFp4(kFormat) ? device::PackE2M1(&x.value[8 * i % kRunLength])
-                                   : device::PackE4M3(&x.value[4 * i]);
+  if constexpr (IsFp4(kFormat)) {
+    QMM_UNROLL
+    for (int i = 0; i < 2; ++i) codes.word[i] = device::PackE2M1(&x.value[8 * i], divide);
+  } else {
+    QMM_UNROLL
+    for (float& value : x.value) value = divide(value, 1.0f);
+    QMM_UNROLL
+    for (int i = 0; i < 4; ++i) codes.word[i] = device::PackE4M3(&x.value[4 * i]);
   }
   return codes;
 }

@@ -84,13 +84,15 @@ void QuantizeKernel(QMM_PARAMS(QuantizeParams) params) {
     }
   };
 
+  // One-byte scales lie alike beside either form of codes, and a constant spares the tests for it.
+  const Form form = kWritesCodes && !HasFloatScales(kFormat) ? Form::kCodes : params.form;
   float scales[kRunsPerThread];
   bool quick = amax.non_finite_count == 0 && !job.stochastic;
   QMM_UNROLL
   for (int turn = 0; turn < kRunsPerThread; ++turn) {
     const Position at = tile.PositionOf(RunIndex(turn));
     const BlockScale scale = ScaleOf<kFormat>(job, FromBits(block_amax[turn]), tensor_scale);
-    if (inside(at)) StoreScale<kFormat>(job, params.form, at, cols, scale, tensor_scale);
+    if (inside(at)) StoreScale<kFormat>(job, form, at, cols, scale, tensor_scale);
     scales[turn] = scale.value;
     quick &= IsMx(kFormat) ? !IsNan(scale.value)
                            : QuickQuotientServes(FromBits(amax.bits), divisor(scale.value));
@@ -102,7 +104,7 @@ void QuantizeKernel(QMM_PARAMS(QuantizeParams) params) {
       const Position at = tile.PositionOf(RunIndex(turn));
       if (!inside(at)) continue;
       const RunValues x = Unpack(input.runs[turn], job.is_f16);
-      store(at, EncodeQuickly<kFormat>(x, divisor(scales[turn])), scales[turn]);
+      store(at, EncodeQuickly<kFormat, kBits>(x, divisor(scales[turn])), scales[turn]);
     }
   } else {
     // Reads each run again, so that this path needs no more registers than the quick one.
@@ -114,7 +116,7 @@ void QuantizeKernel(QMM_PARAMS(QuantizeParams) params) {
       const RunValues x = Unpack(LoadRun<kBits>(job.input, at, job.tiling.cols), job.is_f16);
       RunCodes<kFormat> codes = {};
       if (quick) {
-        codes = EncodeQuickly<kFormat>(x, divisor(scale));
+        codes = EncodeQuickly<kFormat, kBits>(x, divisor(scale));
       } else if (!IsNan(scale)) {
         codes = EncodeGenerally<kFormat>(x, divisor(scale), job.stochastic, job.seed,
                                          int64_t{at.row} * job.tiling.cols + at.col);

@@ -1,5 +1,7 @@
-// Division by a scale in three multiply-adds.
+// Division by a scale in two or three multiply-adds.
 #pragma once
+
+#include "kernels/formats/codec.h"
 
 namespace qmm::gpu {
 
@@ -16,6 +18,16 @@ template <typename Fma>
 constexpr float QuickQuotient(float x, float scale, float reciprocal, Fma fma) {
   const float estimate = x * reciprocal;
   return fma(-fma(estimate, scale, -x), reciprocal, estimate);
+}
+
+// The same in two steps, for an x of at most eleven significant bits, as BF16 and F16 have.
+// `reciprocal` may be one place off. It is lowered, so that the correction is positive and a zero
+// keeps its sign. The bias settles the few quotients that lie just above a point of rounding.
+template <typename Fma>
+constexpr float QuickQuotientOfHalf(float x, float scale, float reciprocal, Fma fma) {
+  const float high = FromBits(ToBits(reciprocal) - 2);
+  const float low = (fma(-scale, high, 1.0f) + 0x1p-42f) * high;
+  return fma(x, high, x * low);
 }
 
 }  // namespace qmm::gpu

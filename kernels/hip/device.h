@@ -136,14 +136,16 @@ QMM_DEVICE uint32_t PackE4M3(const float* x) {
   return __builtin_amdgcn_cvt_pk_fp8_f32(at(2), at(3), low, true);
 }
 
-// The instruction divides by a power of two only, so callers divide first.
-QMM_DEVICE uint32_t PackE2M1(const float* x) {
-  uint32_t codes = __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(0, x[0], x[1], 1.0f, 0);
+// The instruction itself divides by a power of two only.
+template <typename Divide>
+QMM_DEVICE uint32_t PackE2M1(const float* x, Divide divide) {
+  const auto at = [&](int i) { return divide(x[i], 1.0f); };
+  uint32_t codes = __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(0, at(0), at(1), 1.0f, 0);
   // AMD asks for an idle cycle after each of these. Clang gives one only to bytes 1 to 3.
   asm("s_nop 0" : "+v"(codes));
-  codes = __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(codes, x[2], x[3], 1.0f, 1);
-  codes = __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(codes, x[4], x[5], 1.0f, 2);
-  return __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(codes, x[6], x[7], 1.0f, 3);
+  codes = __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(codes, at(2), at(3), 1.0f, 1);
+  codes = __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(codes, at(4), at(5), 1.0f, 2);
+  return __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(codes, at(6), at(7), 1.0f, 3);
 }
 
 template <typename Params>

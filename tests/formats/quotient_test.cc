@@ -14,6 +14,12 @@ float Quick(float x, float scale) {
                        [](float a, float b, float c) { return std::fma(a, b, c); });
 }
 
+// `error` is that of the reciprocal, in its last place.
+float QuickOfHalf(float x, float scale, int error) {
+  return QuickQuotientOfHalf(x, scale, FromBits(ToBits(1.0f / scale) + error),
+                             [](float a, float b, float c) { return std::fma(a, b, c); });
+}
+
 int SideOf(float value, float tie) { return (value > tie) - (value < tie); }
 
 // E4M3 and E2M1 round apart only at numbers of at most five significant bits, and powers of two
@@ -34,11 +40,32 @@ TEST(QuickQuotient, AgreesWithDivisionAtEveryTie) {
   EXPECT_EQ(disagreements, 0);
 }
 
+// Likewise. Only the numerator of eleven bits that is nearest to the tie can be near it at all.
+TEST(QuickQuotientOfHalf, AgreesWithDivisionAtEveryTie) {
+  constexpr uint32_t kLastPlace = 1 << 13;
+  int64_t disagreements = 0;
+  for (uint32_t bits = ToBits(1.0f); bits < ToBits(2.0f); ++bits) {
+    const float scale = FromBits(bits);
+    for (int sixteenths = 16; sixteenths < 32; ++sixteenths) {
+      const float tie = static_cast<float>(sixteenths) / 16;
+      const float x = FromBits((ToBits(tie * scale) + kLastPlace / 2) / kLastPlace * kLastPlace);
+      for (const int error : {-1, 0, 1}) {
+        disagreements += SideOf(QuickOfHalf(x, scale, error), tie) != SideOf(x / scale, tie);
+      }
+    }
+  }
+  EXPECT_EQ(disagreements, 0);
+}
+
 TEST(QuickQuotient, KeepsTheSignOfZeroAndOfWhatUnderflows) {
   for (const float scale : {0x1p-60f, 3.0f, 0x1p60f}) {
     for (const float x : {0.0f, 0x1p-149f}) {
       EXPECT_FALSE(std::signbit(Quick(x, scale)));
       EXPECT_TRUE(std::signbit(Quick(-x, scale)));
+      for (const int error : {-1, 0, 1}) {
+        EXPECT_FALSE(std::signbit(QuickOfHalf(x, scale, error)));
+        EXPECT_TRUE(std::signbit(QuickOfHalf(-x, scale, error)));
+      }
     }
   }
 }

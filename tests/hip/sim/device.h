@@ -93,11 +93,18 @@ inline uint32_t PackE4M3(const float* x) {
 }
 
 // Only the exponent of `scale` counts.
-inline uint32_t PackE2M1(const float* x, float scale = 1.0f) {
+inline uint32_t PackE2M1(const float* x, float scale) {
   const float divisor = DecodeE8M0(ToBits(scale) >> 23);
   uint32_t codes = 0;
   for (int i = 0; i < 8; ++i) codes |= uint32_t{EncodeE2M1(x[i] / divisor)} << 4 * i;
   return codes;
+}
+
+template <typename Divide>
+uint32_t PackE2M1(const float* x, Divide divide) {
+  float quotients[8];
+  for (int i = 0; i < 8; ++i) quotients[i] = divide(x[i], 1.0f);
+  return PackE2M1(quotients, 1.0f);
 }
 
 template <typename Params>
