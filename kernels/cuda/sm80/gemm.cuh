@@ -120,7 +120,7 @@ class GemmBlock {
   };
   using Sums = RowSums<kRows>;
 
-  // A thread's share of the copies of each step. Rows past the tile's last are not copied, and
+  // A thread's share of the copies of each step. Rows past the tile's last, if they are copied, and
   // panels past the matrix's last repeat it. The sums of both are never stored.
   class Loader {
    public:
@@ -132,11 +132,10 @@ class GemmBlock {
       const int64_t row_blocks = (layout.steps + kBlockSteps - 1) / kBlockSteps;
       QMM_UNROLL
       for (int i = 0; i < kRowCopies; ++i) {
-        rows_[i] =
-            static_cast<const Chunk*>(params.a.values) +
-            (block.SourceRow(RowOf(i)) * row_blocks * kBlockSteps + first_step) * kRowChunks +
-            block.thread_ % kRowChunks;
+        rows_[i] = block.SourceRow(RowOf(i)) * row_blocks * kBlockSteps;
       }
+      activations_ = static_cast<const Chunk*>(params.a.values) + first_step * kRowChunks +
+                     block.thread_ % kRowChunks;
       const int panel = std::min(work.col_tile * kWarps + block.warp_, layout.panels - 1);
       const int64_t index = layout.StepIndex(panel, first_step);
       const Chunk* weights = static_cast<const Chunk*>(work.weights.data) + block.lane_;
@@ -171,10 +170,11 @@ class GemmBlock {
       }
       QMM_UNROLL
       for (int i = 0; i < kRowCopies; ++i) {
-        CpAsync16(stage.chunks + ActivationChunk(RowOf(i), block_.thread_ % kRowChunks), rows_[i],
-                  more && RowOf(i) < block_.work_.rows);
-        rows_[i] += kRowChunks;
+        CpAsync16(stage.chunks + ActivationChunk(RowOf(i), block_.thread_ % kRowChunks),
+                  activations_ + uint64_t{rows_[i]} * kRowChunks,
+                  more && (kRows > 64 || RowOf(i) < block_.work_.rows));
       }
+      activations_ += kRowChunks;
       if constexpr (kBlockScaled) {
         const bool has_scales = block_scales_ != nullptr;
         CpAsync4(BlockScales(stage) + block_.thread_,
@@ -200,7 +200,8 @@ class GemmBlock {
     const GemmBlock& block_;
     int step_;
     int end_step_;
-    const Chunk* rows_[kRowCopies];
+    uint32_t rows_[kRowCopies];  // where they start, in steps
+    const Chunk* activations_;
     const Chunk* codes_;
     const Chunk* scales_;
     const float* block_scales_ = nullptr;

@@ -29,10 +29,11 @@ struct Tile {
   int step_cost;
 };
 
-inline constexpr std::array<Tile, 4> kTiles = {{
+inline constexpr std::array<Tile, 5> kTiles = {{
     {16, 1, 8, false, 3, 2, 90},
     {16, 4, 2, false, 6, 2, 260},
     {64, 4, 1, true, 4, 2, 560},
+    {128, 4, 1, false, 4, 2, 960},
     {128, 8, 1, false, 4, 1, 1900},
 }};
 
