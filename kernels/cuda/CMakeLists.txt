@@ -10,7 +10,8 @@ macro(leave_out reason)
 endmacro()
 
 # Tile choice and the weights' layout need no CUDA, so they are tested everywhere.
-qmm_library(qmm_cuda_tiles SOURCES sm80/tiles.cc sm90/tiles.cc DEPS qmm_backend_interface)
+qmm_library(qmm_cuda_tiles SOURCES sm80/tiles.cc sm90/fold.cc sm90/tiles.cc
+  DEPS qmm_backend_interface)
 
 if(NOT QMM_CUDA)
   leave_out("QMM_CUDA is OFF")
@@ -36,7 +37,8 @@ endif()
 # PTX when one of its kernels is first launched on a GPU for which the file has no machine code.
 set(sm80_kernels sm80/gemm.cu sm80/pack.cu ${QMM_GPU_KERNELS})
 set(sm90_kernels
-  sm90/fp8_gemm.cu sm90/grouped_gemm.cu sm90/mixed_gemm.cu sm90/pack.cu ${QMM_GPU_KERNELS})
+  sm90/folded_gemm.cu sm90/fp8_gemm.cu sm90/grouped_gemm.cu sm90/mixed_gemm.cu sm90/pack.cu
+  ${QMM_GPU_KERNELS})
 set_property(SOURCE ${sm80_kernels} APPEND PROPERTY
   COMPILE_OPTIONS -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_80,code=compute_80)
 set_property(SOURCE ${sm90_kernels} APPEND PROPERTY

@@ -8,19 +8,28 @@
 
 namespace qmm::cuda {
 
-// An FP4 word holds the codes of a fragment's four registers: two codes for each register, one in
-// either 16-bit half. The codes' bits are interleaved so that a shift and a mask bring a code to a
-// BF16's sign (bit 15) and bits 8 to 6, which makes a BF16 worth the code's value times 2^-126.
-// The interleave follows the Hopper MXFP4 layout of Triton's triton_kernels.
-constexpr uint32_t PackFp4Half(uint32_t code, int fragment_register) {
-  const uint32_t sign = code >> 3;
-  if (fragment_register < 3) return (sign << 15 | (code & 7) << 6) >> 3 * fragment_register;
-  return sign << 14 | (code & 4) << 11 | (code & 3) << 10;
+// The bits of `ones` where kMask is set, and of `zeros` elsewhere. The assembly keeps the compiler
+// from merging later masks into this one, which would take more instructions.
+template <uint32_t kMask>
+constexpr uint32_t SelectBits(uint32_t ones, uint32_t zeros) {
+#ifdef __CUDA_ARCH__
+  asm("lop3.b32 %0, %0, %1, %2, 0xE4;" : "+r"(ones) : "r"(zeros), "n"(kMask));
+  return ones;
+#else
+  return (ones & kMask) | (zeros & ~kMask);
+#endif
 }
 
-constexpr uint32_t UnpackFp4Pair(uint32_t word, int fragment_register) {
-  if (fragment_register < 3) return word << 3 * fragment_register & 0x81C081C0;
-  return (word << 1 & 0x80008000) | (word >> 5 & 0x01000100) | (word >> 4 & 0x00C000C0);
+// An FP4 word holds four pairs of codes. Pair i has nibble i of either 16-bit half.
+constexpr uint32_t PackFp4Half(uint32_t code, int pair) { return code << 4 * pair; }
+
+// Moves a pair's codes to the signs (bit 15) and bits 8 to 6 of two BF16, which are then worth the
+// codes' values times 2^-126, as in Triton's triton_kernels. The pairs of one byte share the work
+// of parting signs from magnitudes, so a word takes eleven instructions.
+constexpr uint32_t UnpackFp4Pair(uint32_t word, int pair) {
+  const uint32_t parted = pair < 2 ? SelectBits<0x01DC01DC>(word << 2, word << 8)
+                                   : SelectBits<0x01DC01DC>(word >> 6, word);
+  return (pair % 2 == 0 ? parted << 4 : parted) & 0x81C081C0;
 }
 
 // An NVFP4 scale is stored as bits 11 to 4 of the BF16 for scale * 2^118, less this. One multiply

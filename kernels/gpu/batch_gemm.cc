@@ -25,9 +25,8 @@ bool IsReady(const GemmSegment& segment, bool widened) {
 absl::Status BatchGemm::Run(const GemmBatch& batch) {
   GemmCall blank = static_cast<const DeviceWeights*>(batch.weights)->call();
   blank.shape.pair.activations = batch.segments.front().a_format();
-  Staged staged = {architecture_.WidensActivations(blank.shape.pair),
-                   architecture_.DecodeRows(blank.shape.pair),
-                   {}};
+  Staged staged = {
+      architecture_.WidensActivations(blank.shape), architecture_.DecodeRows(blank.shape.pair), {}};
   const StagedLayout layout(blank.shape.pair.activations, staged.widened, blank.shape.k);
   for (const GemmSegment& segment : batch.segments) {
     QMM_RETURN_IF_ERROR(CheckPadding(segment.a.rows * layout.row_bytes, segment.a));
@@ -69,7 +68,7 @@ void BatchGemm::Tidy() {
 
 absl::StatusOr<Activations> BatchGemm::Stage(const GemmShape& shape, Segments segments) {
   const Format format = shape.pair.activations;
-  const bool widened = architecture_.WidensActivations(shape.pair);
+  const bool widened = architecture_.WidensActivations(shape);
   const StagedLayout layout(format, widened, shape.k);
   if (segments.size() == 1 && IsReady(*segments.front(), widened)) {
     const Matrix& a = segments.front()->a;

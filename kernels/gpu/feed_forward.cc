@@ -53,7 +53,7 @@ absl::Status FeedForwardRunner::Run(const FeedForwardBatch& batch) {
 
 StagedLayout FeedForwardRunner::LayoutOf(const LayerProduct& product) const {
   const GemmShape& shape = product.shape;
-  return {shape.pair.activations, architecture_.WidensActivations(shape.pair), shape.k};
+  return {shape.pair.activations, architecture_.WidensActivations(shape), shape.k};
 }
 
 bool FeedForwardRunner::FusesActivation(const DeviceLayer& layer) const {

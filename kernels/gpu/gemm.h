@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "kernels/formats/matrix.h"
@@ -22,6 +23,7 @@ struct GemmShape {
   int64_t m;
   int64_t n;
   int64_t k;
+  bool has_fold_scales = false;  // in the PackedWeights of all the product's matrices
 };
 
 // The left operand, as staging leaves it. Rows are RoundUp(K, kStepK) elements long, zero past K,
@@ -43,7 +45,8 @@ struct PackedWeights {
   const void* data = nullptr;  // as PackWeights left it
   // Column j's row, tensor or global scale is column_scales[j * column_scale_stride]; 1 when null.
   const float* column_scales = nullptr;
-  const float* bias = nullptr;  // [N], or null
+  const float* bias = nullptr;         // [N], or null
+  const float* fold_scales = nullptr;  // [N], from Architecture::FoldScales; or null
   int column_scale_stride = 1;
 };
 
@@ -111,8 +114,8 @@ class Architecture {
   // Completes "the kernels need ...".
   virtual std::string_view Requirement() const = 0;
 
-  // Whether this pair's activations are staged as BF16. True of all dense and NVFP4 activations.
-  virtual bool WidensActivations(FormatPair pair) const = 0;
+  // Whether activations are staged as BF16, whatever M. True of all dense and NVFP4 activations.
+  virtual bool WidensActivations(const GemmShape& shape) const = 0;
 
   // Requests of at most this many rows are launched apart from larger ones, with `decode` set, so
   // that they can have another order of sums. Zero where one order serves every M.
@@ -123,6 +126,10 @@ class Architecture {
 
   // The size of packed codes and block scales. Row, tensor and global scales are not among them.
   virtual int64_t PackedWeightsBytes(Format format, int64_t n, int64_t k) const = 0;
+
+  // An architecture may fold block scales into wider codes, if that is exact for these weights.
+  // This gives what is then left of each row's scales, or nothing. `source` is in host memory.
+  virtual std::vector<float> FoldScales(const Matrix& /*source*/) const { return {}; }
 
   // `source` is in device memory, aligned to 16 bytes. `packed` is aligned to 256 bytes and dirty.
   virtual absl::Status PackWeights(NativeStream stream, const Matrix& source,

@@ -42,7 +42,10 @@ absl::StatusOr<std::unique_ptr<DeviceLayer>> DeviceLayer::Prepare(const LayerSou
     std::vector<PackedWeights> weights;
     std::vector<float> static_scales;
     for (const Expert& expert : source.experts) {
-      for (const auto part : parts) weights.push_back(CallOf(expert.*part).weights);
+      for (const auto part : parts) {
+        weights.push_back(CallOf(expert.*part).weights);
+        product.shape.has_fold_scales &= CallOf(expert.*part).shape.has_fold_scales;
+      }
       const QuantizeOptions& scheme = (expert.*(*parts.begin())).activations;
       static_scales.push_back(scheme.static_scale.value_or(0.0f));
       // Any amax limit is that of the experts whose scales are dynamic.

@@ -45,6 +45,9 @@ absl::StatusOr<std::unique_ptr<DeviceWeights>> DeviceWeights::Pack(const Weights
   for (int64_t col = 0; source.bias && col < matrix.rows; ++col) {
     epilogue.push_back(reference::GetElement(*source.bias, 0, col));
   }
+  const std::vector<float> fold_scales = architecture.FoldScales(matrix);
+  const size_t fold_offset = epilogue.size();
+  epilogue.insert(epilogue.end(), fold_scales.begin(), fold_scales.end());
 
   const int64_t epilogue_bytes = epilogue.size() * sizeof(float);
   auto weights = std::make_unique<DeviceWeights>();
@@ -53,12 +56,15 @@ absl::StatusOr<std::unique_ptr<DeviceWeights>> DeviceWeights::Pack(const Weights
                                                          : memory.TakeResident(weights->bytes_));
   char* packed = weights->block_.get();
   auto* floats = reinterpret_cast<float*>(packed + packed_bytes);
-  weights->call_ = {
-      .shape = {.pair = {.weights = matrix.format}, .n = matrix.rows, .k = matrix.cols},
-      .weights = {.data = packed,
-                  .column_scales = scale_count > 0 ? floats : nullptr,
-                  .bias = source.bias ? floats + bias_offset : nullptr,
-                  .column_scale_stride = matrix.format == Format::kFp8Row}};
+  weights->call_ = {.shape = {.pair = {.weights = matrix.format},
+                              .n = matrix.rows,
+                              .k = matrix.cols,
+                              .has_fold_scales = !fold_scales.empty()},
+                    .weights = {.data = packed,
+                                .column_scales = scale_count > 0 ? floats : nullptr,
+                                .bias = source.bias ? floats + bias_offset : nullptr,
+                                .fold_scales = fold_scales.empty() ? nullptr : floats + fold_offset,
+                                .column_scale_stride = matrix.format == Format::kFp8Row}};
 
   absl::Status status = UploadAndPack(matrix, architecture, workspace, packed);
   if (epilogue_bytes > 0) {

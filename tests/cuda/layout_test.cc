@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <set>
 #include <utility>
 
 namespace qmm::cuda {
@@ -18,6 +19,22 @@ TEST(Layout, EveryFp4HalfUnpacksToItsFourCodes) {
       ASSERT_EQ(ToBits(DecodeBF16(pair) * 0x1p126f), ToBits(DecodeE2M1(codes >> 4 * i & 0xF)));
       ASSERT_EQ(ToBits(DecodeBF16(pair >> 16) * 0x1p126f),
                 ToBits(DecodeE2M1(~codes >> 4 * i & 0xF)));
+    }
+  }
+}
+
+// A 16-byte load serves eight lanes at once, if their chunks are in different banks.
+TEST(Layout, BothKindsOfFragmentReadFp4WithoutBankConflicts) {
+  for (int first_lane = 0; first_lane < 32; first_lane += 8) {
+    for (int i = 0; i < 2; ++i) {
+      std::set<int> bf16_banks;
+      std::set<int> e4m3_banks;
+      for (int lane = first_lane; lane < first_lane + 8; ++lane) {
+        bf16_banks.insert(Fp4Chunk(lane / 4, lane % 4 + 4 * i) % 8);
+        e4m3_banks.insert(Fp4Chunk(lane / 4, lane % 4 * 2 + i) % 8);
+      }
+      EXPECT_EQ(bf16_banks.size(), 8);
+      EXPECT_EQ(e4m3_banks.size(), 8);
     }
   }
 }

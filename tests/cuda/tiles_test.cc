@@ -13,6 +13,7 @@ constexpr int kH100 = 132;
 constexpr FormatPair kRows = {Format::kFp8Row, Format::kFp8Row};
 constexpr FormatPair kBlocks = {Format::kFp8_1x128, Format::kFp8_128x128};
 constexpr FormatPair kNvFp4 = {Format::kDense, Format::kNvFp4};
+constexpr FormatPair kFolded = {Format::kFp8Row, Format::kMxFp4};
 
 std::pair<int, int> Fp8Shape(FormatPair pair, int64_t m, int64_t n) {
   const Fp8Tile& tile = kFp8Tiles.at(ChooseFp8Tile({pair, m, n, 4096}, kH100));
@@ -43,14 +44,17 @@ TEST(Fp8Tiles, ManyRowsFillWholeWaves) {
 TEST(Tiles, EveryTileServesSomeShape) {
   std::set<int> fp8;
   std::set<int> mixed;
+  std::set<int> folded;
   for (int64_t m = 1; m <= 4096; m += std::min<int64_t>(m, 32)) {
     for (int64_t n = 512; n <= 32768; n += 512) {
       fp8.insert(ChooseFp8Tile({kRows, m, n, 4096}, kH100));
       mixed.insert(ChooseMixedTile({kNvFp4, m, n, 4096}, m <= kDecodeRows, kH100));
+      folded.insert(ChooseFoldedTile({kFolded, m, n, 4096}, m <= kDecodeRows, kH100));
     }
   }
   EXPECT_EQ(fp8.size(), kFp8Tiles.size());
   EXPECT_EQ(mixed.size(), kMixedTiles.size());
+  EXPECT_EQ(folded.size(), kFoldedTiles.size());
 }
 
 TEST(MixedTiles, OnlyTilesThatCanSplitServeDecode) {

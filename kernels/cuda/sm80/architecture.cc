@@ -19,7 +19,7 @@ class Sm80Architecture final : public gpu::Architecture {
   }
   std::string_view Requirement() const override { return "sm_80 or later"; }
 
-  bool WidensActivations(FormatPair /*pair*/) const override { return true; }
+  bool WidensActivations(const gpu::GemmShape& /*shape*/) const override { return true; }
   int DecodeRows(FormatPair /*pair*/) const override { return sm80::kDecodeRows; }
 
   int64_t PackedWeightsBytes(Format format, int64_t n, int64_t k) const override {

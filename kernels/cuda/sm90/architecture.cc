@@ -1,5 +1,6 @@
 #include "kernels/cuda/sm90/architecture.h"
 
+#include "kernels/cuda/sm90/fold.h"
 #include "kernels/cuda/sm90/launchers.h"
 #include "kernels/cuda/sm90/layout.h"
 #include "kernels/cuda/sm90/tiles.h"
@@ -13,11 +14,17 @@ class Sm90Architecture final : public gpu::Architecture {
   bool RunsOn(const gpu::Device& device) const override { return device.architecture == "sm_90"; }
   std::string_view Requirement() const override { return "sm_90 (H100, H200)"; }
 
-  bool WidensActivations(FormatPair pair) const override { return IsMixed(pair); }
+  bool WidensActivations(const gpu::GemmShape& shape) const override {
+    return IsMixed(shape.pair) && !Folds(shape);
+  }
   int DecodeRows(FormatPair pair) const override { return IsMixed(pair) ? kDecodeRows : 0; }
 
   int64_t PackedWeightsBytes(Format format, int64_t n, int64_t k) const override {
     return WeightsLayout(format, n, k).bytes;
+  }
+
+  std::vector<float> FoldScales(const Matrix& source) const override {
+    return cuda::FoldScales(source);
   }
 
   absl::Status PackWeights(gpu::NativeStream stream, const Matrix& source,
@@ -31,8 +38,13 @@ class Sm90Architecture final : public gpu::Architecture {
     if (!IsMixed(shape.pair)) {
       return LaunchFp8Gemm(stream, call, ChooseFp8Tile(shape, device.compute_units));
     }
+    const int splits = call.decode ? DecodeSplits(shape.pair.weights, shape.n, shape.k) : 1;
+    if (Folds(shape)) {
+      return LaunchFoldedGemm(stream, call,
+                              ChooseFoldedTile(shape, call.decode, device.compute_units), splits);
+    }
     return LaunchMixedGemm(stream, call, ChooseMixedTile(shape, call.decode, device.compute_units),
-                           call.decode ? DecodeSplits(shape.pair.weights, shape.n, shape.k) : 1);
+                           splits);
   }
 
   int GroupTileRows(FormatPair up, FormatPair down, int64_t rows, int experts) const override {

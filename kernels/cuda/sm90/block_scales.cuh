@@ -1,7 +1,13 @@
-// The float32 scales of FP8_1X128 activations and FP8_128X128 weights, as one thread of the FP8
-// kernel applies them to its partial sums.
+// The float32 scales of FP8_1X128 activations and FP8_128X128 weights, on their way from device
+// memory to the FP8 kernel's partial sums.
+//
+// Producers copy them to shared memory, so that consumers never wait for
+// device memory. A row's scales are adjacent, so they are copied in rounds of four steps, and have
+// a ring of their own that is longer than the stages'.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
 #include <numeric>
 
@@ -9,151 +15,140 @@
 
 namespace qmm::cuda {
 
-// K steps go in rounds of four. The four lanes that share rows each fetch one step's scales, a
-// round ahead, so that a step costs only shuffles. The kernel calls FactorsOf while
-// the tensor cores are at work. kN is the tile's width, and kSlices its number of slices of
-// weights.
-template <int kSlabs, int kN, int kSlices>
-class BlockScales {
-  static constexpr int kRound = 4;
+inline constexpr int kRoundSteps = 4;
+
+// One step's scales for a tile of kM rows.
+template <int kM>
+struct StepScales {
+  // The rows r and r + 8 of every 16 are adjacent, as one lane needs both.
+  static constexpr int RowAt(uint32_t place) {
+    return place / 16 * 16 + place % 2 * 8 + place % 16 / 2;
+  }
+
+  alignas(16) float of_rows[kM];
+  float of_weights[2];  // of the two blocks that a tile may span
+  int round_is_usual;   // in a round's first step, if a producer has checked it
+  float padding[5];     // puts a round's steps in different banks
+};
+
+// How many StepScales a ring of `stages` stages needs, if a round may be copied one round early.
+constexpr int ScaleRingSteps(int stages, int steps_per_stage) {
+  return (stages - 1) * steps_per_stage + 2 * kRoundSteps;
+}
+
+// Starts copying the round from `first_step`, to the ring from `slot` on. kThreads threads call it.
+// Past the matrices' edges, the last scales stand in.
+template <int kThreads, int kM, size_t kSlots, typename Scheduler>
+QMM_DEVICE void CopyRoundOfScales(const Scheduler& scheduler, const Tile<Scheduler::kSlices>& tile,
+                                  const typename Scheduler::Loader& loader, int first_step,
+                                  std::array<StepScales<kM>, kSlots>& ring, int slot,
+                                  uint32_t thread) {
+  constexpr int kSlices = Scheduler::kSlices;
+  const int step = first_step + thread % kRoundSteps;
+  if (step >= tile.end_step) return;
+  slot += thread % kRoundSteps;
+  StepScales<kM>& to = ring[slot < kSlots ? slot : slot - kSlots];
+  const int first = thread / kRoundSteps;
+  if (first < 2) {
+    const WeightsSlice slice = first == 0 ? tile.slices[0] : tile.slices[kSlices - 1];
+    const int block = min(slice.row / 128 + first / kSlices, (scheduler.n - 1) / 128);
+    CpAsync4(&to.of_weights[first], static_cast<const float*>(slice.matrix->data) +
+                                        scheduler.layout.FloatScaleIndex(block, step));
+  }
+  const char* of_step = static_cast<const char*>(scheduler.a.block_scales) + step * sizeof(float);
+  int first_row = StepScales<kM>::RowAt(first);
+  // Otherwise the compiler keeps every row's number from round to round, for which it lacks room.
+  asm volatile("" : "+r"(first_row), "+l"(of_step));
+  QMM_UNROLL
+  for (int i = 0; i < kM; i += kThreads / kRoundSteps) {
+    const uint64_t offset = loader.ScalesOffset(first_row, StepScales<kM>::RowAt(i));
+    CpAsync4(&to.of_rows[first + i], reinterpret_cast<const float*>(of_step + offset));
+  }
+}
+
+// One step's scales for a lane's two rows of one slab. kN is the tile's width, and kSlices its
+// number of slices of weights.
+template <int kN, int kSlices>
+class StepFactors {
   // A group of this many columns never spans two blocks of weights. A tile may span kBlocks.
   static constexpr int kGroup = std::gcd(kN / kSlices, 128);
   static constexpr int kBlocks = kGroup == kN ? 1 : 2;
   static_assert(kN - kGroup <= 128);
 
  public:
-  // The products of the two scales, for a thread's two rows of one slab.
-  struct Factors {
-    float value[2][kBlocks];
-  };
-
-  // `row` is the thread's first within the tile. Past the edges, the last scales stand in.
-  template <typename Scheduler>
-  QMM_DEVICE BlockScales(const Scheduler& scheduler, const Tile<kSlices>& tile, int row)
-      : operands_(scheduler), second_block_(kSlices > 1 ? kGroup : 128 - tile.col % 128) {
-    QMM_UNROLL
-    for (int i = 0; i < 2 * kSlabs; ++i) {
-      rows_[i] = scheduler.SourceRow(tile, row + i / 2 * 64 + i % 2 * 8);
-      rows_[i] *= scheduler.layout.steps;
-    }
-    QMM_UNROLL
-    for (int i = 0; i < kBlocks; ++i) {
-      const WeightsSlice& slice = tile.slices[i % kSlices];
-      const int block = min(slice.row / 128 + i / kSlices, (scheduler.n - 1) / 128);
-      of_weights_[i] = static_cast<const float*>(slice.matrix->data) +
-                       scheduler.layout.FloatScaleIndex(block, 0);
-    }
-    FetchWeights(0);
+  // `warp_row` is the first of the warp's 16 rows within the tile.
+  template <int kM>
+  QMM_DEVICE void Load(const StepScales<kM>& scales, int warp_row) {
+    a_ = *reinterpret_cast<const float2*>(&scales.of_rows[warp_row % kM + LaneIndex() / 4 * 2]);
+    b_ = *reinterpret_cast<const float2*>(scales.of_weights);
   }
 
-  // Reads the first of the activations' scales, which the previous kernel may have written.
-  QMM_DEVICE void Start() { FetchActivations(0); }
-
-  // Whether every product of two scales in the next stage is known to be in range, in the whole
-  // warp.
-  QMM_DEVICE bool in_range() const { return in_range_; }
-
-  // The factors of kSteps steps from `step`, for one slab. The slabs of a step come in order.
-  template <bool kUsual, int kSteps>
-  QMM_DEVICE void FactorsOf(int step, int slab, Factors (&factors)[kSteps]) {
-    if (!kUsual && slab == 0 && step == 0) BeginRound(0);
+  // Whether the product of any of kRows rows' scales, from `first_row`, with the weights' is a
+  // normal number, in each of a round's steps. Each of the four lanes that share rows has one
+  // step's `scales`. It is enough to try the least and the greatest, whose bits are in the same
+  // order.
+  template <int kRows, int kM>
+  static QMM_DEVICE bool AreUsual(const StepScales<kM>& scales, int first_row) {
+    constexpr int kWords = std::min(kRows / 8, 4);
+    struct alignas(4 * kWords) Vector {
+      uint32_t word[kWords];
+    };
+    const auto* vectors = reinterpret_cast<const Vector*>(scales.of_rows + first_row);
+    uint32_t least = UINT32_MAX;
+    uint32_t greatest = 0;
     QMM_UNROLL
-    for (int s = 0; s < kSteps; ++s) {
+    for (int i = 0; i < kRows / kWords; i += 8) {
+      const Vector vector = vectors[i + LaneIndex() / 4];
       QMM_UNROLL
-      for (int i = 0; i < 2 * kBlocks; ++i) {
-        factors[s].value[i % 2][i / 2] =
-            __shfl_sync(~0u, round_[slab].value[i % 2][i / 2], step + s, kRound);
+      for (const uint32_t bits : vector.word) {
+        least = min(least, bits);
+        greatest = max(greatest, bits);
       }
     }
-    if (slab == kSlabs - 1 && (step + kSteps) % kRound == 0) BeginRound(step + kSteps);
+    bool usual = true;
+    QMM_UNROLL
+    for (int i = 0; i < kBlocks; ++i) {
+      const float b = scales.of_weights[i];
+      usual &= IsNormal(FromBits(least) * b) & IsNormal(FromBits(greatest) * b);
+    }
+    return __all_sync(~0u, usual);
   }
 
   // sum += partial * (a * b); or (partial * a) * b, where a * b has lost digits or overflowed.
+  // `tile_col` is the tile's first column.
   template <bool kUsual>
-  QMM_DEVICE void Add(int step, int slab, Factors last, const float (&partial)[kN / 2],
-                      float (&sum)[kN / 2]) const {
-    Factors first;
+  QMM_DEVICE void Add(int tile_col, const float (&partial)[kN / 2], float (&sum)[kN / 2]) const {
+    float first[2 * kBlocks];
+    float last[2 * kBlocks];
     QMM_UNROLL
     for (int i = 0; i < 2 * kBlocks; ++i) {
-      const bool apart = !kUsual && !IsInRange(last.value[i % 2][i / 2]);
-      first.value[i % 2][i / 2] = apart ? OfActivations(2 * slab + i % 2, step) : 1.0f;
-      if (apart) last.value[i % 2][i / 2] = of_weights_[i / 2][step];
+      const bool apart = !kUsual && !IsNormal(A(i) * B(i));
+      first[i] = apart ? A(i) : 1.0f;
+      last[i] = apart ? B(i) : A(i) * B(i);
     }
+    const int second_block = kSlices > 1 ? kGroup : 128 - tile_col % 128;
+    const auto pick = [&](const float (&factors)[2 * kBlocks], int i) {
+      const int group_col = 2 * i / kGroup * kGroup;
+      const bool second = group_col > 0 && group_col >= second_block;
+      return second ? factors[2 * (kBlocks - 1) + i / 2 % 2] : factors[i / 2 % 2];
+    };
     QMM_UNROLL
-    for (int i = 0; i < kN / 2; ++i)
-      sum[i] = fmaf(kUsual ? partial[i] : partial[i] * For(first, i), For(last, i), sum[i]);
+    for (int i = 0; i < kN / 2; ++i) {
+      sum[i] = fmaf(kUsual ? partial[i] : partial[i] * pick(first, i), pick(last, i), sum[i]);
+    }
   }
 
  private:
-  // Whether the product is a normal number.
-  static QMM_DEVICE bool IsInRange(float product) {
+  static QMM_DEVICE bool IsNormal(float product) {
     return ToBits(product) - ToBits(0x1p-126f) < kF32InfinityBits - ToBits(0x1p-126f);
   }
 
-  QMM_DEVICE void BeginRound(int step) {
-    bool in_range = true;
-    QMM_UNROLL
-    for (int i = 0; i < 2 * kSlabs * kBlocks; ++i) {
-      const float product = next_a_[i / kBlocks] * next_b_[i % kBlocks];
-      round_[i / kBlocks / 2].value[i / kBlocks % 2][i % kBlocks] = product;
-      in_range &= IsInRange(product);
-    }
-    FetchActivations(step + kRound);
-    FetchWeights(step + kRound);
-    in_range_ = __all_sync(~0u, in_range);
-  }
+  // The two scales of product `i`, which is that of row i % 2 and block i / 2.
+  QMM_DEVICE float A(int i) const { return i % 2 == 0 ? a_.x : a_.y; }
+  QMM_DEVICE float B(int i) const { return i / 2 == 0 ? b_.x : b_.y; }
 
-  // The factor for accumulator `i`.
-  QMM_DEVICE float For(const Factors& factors, int i) const {
-    const int group_col = 2 * i / kGroup * kGroup;
-    const bool second = group_col > 0 && group_col >= second_block_;
-    return second ? factors.value[i / 2 % 2][kBlocks - 1] : factors.value[i / 2 % 2][0];
-  }
-
-  QMM_DEVICE float OfActivations(int own_row, uint32_t step) const {
-    return static_cast<const float*>(operands_.a.block_scales)[rows_[own_row] + step];
-  }
-
-  // The step of a round that this lane fetches.
-  QMM_DEVICE uint32_t OwnStep(int first_step) const {
-    return min(first_step + LaneIndex() % kRound, operands_.layout.steps - 1);
-  }
-  QMM_DEVICE void FetchActivations(int first_step) {
-    QMM_UNROLL
-    for (int i = 0; i < 2 * kSlabs; ++i) next_a_[i] = OfActivations(i, OwnStep(first_step));
-  }
-  QMM_DEVICE void FetchWeights(int first_step) {
-    QMM_UNROLL
-    for (int i = 0; i < kBlocks; ++i) next_b_[i] = __ldg(of_weights_[i] + OwnStep(first_step));
-  }
-
-  const Operands& operands_;
-  int second_block_;           // the column of the tile at which it starts
-  uint32_t rows_[2 * kSlabs];  // where their scales start
-  const float* of_weights_[kBlocks];
-  float next_a_[2 * kSlabs];
-  float next_b_[kBlocks];
-  Factors round_[kSlabs] = {};
-  bool in_range_ = false;  // whether all the warp's products in `round_` are in range
-};
-
-// The same interface for row and tensor scales, which are applied after the last step.
-struct NoBlockScales {
-  struct Factors {};
-
-  template <typename Scheduler, typename Tile>
-  QMM_DEVICE NoBlockScales(const Scheduler&, const Tile&, int /*row*/) {}
-  QMM_DEVICE void Start() {}
-  QMM_DEVICE bool in_range() const { return true; }
-  template <bool kUsual, int kSteps>
-  QMM_DEVICE void FactorsOf(int /*step*/, int /*slab*/, Factors (&)[kSteps]) {}
-
-  template <bool kUsual, int kCount>
-  QMM_DEVICE void Add(int /*step*/, int /*slab*/, Factors, const float (&partial)[kCount],
-                      float (&sum)[kCount]) const {
-    QMM_UNROLL
-    for (int i = 0; i < kCount; ++i) sum[i] += partial[i];
-  }
+  float2 a_;
+  float2 b_;
 };
 
 }  // namespace qmm::cuda

@@ -1,8 +1,7 @@
 // Epilogues: what becomes of a tile's results once the kernel has applied their scales and bias.
 //
 // An epilogue is a kernel parameter. The FP8 kernel hands it a warp's 16 rows as a wgmma fragment,
-// and the mixed kernel quads: four columns of a row. This file has the epilogue that stores
-// them.
+// and the other kernels quads: four columns of a row. This file has the epilogue that stores them.
 #pragma once
 
 #include <cstdint>
@@ -84,6 +83,39 @@ class StoreEpilogue {
       for (int i = 0; i < kCount; i += 2) (i % 4 ? lower : upper)[i / 4 * 4] = {y[i], y[i + 1]};
     } else {
       StoreByRows(row, rows, col, y, reinterpret_cast<float*>(buffer));
+    }
+  }
+
+  QMM_DEVICE bool stores_by_tma() const { return has_map_; }
+
+  // Stores a fragment of the transposed product: 16 columns from `col`, of the rows from `row`.
+  // Only if stores_by_tma, with fragments of 16 columns, and where no other tile has any of those
+  // rows.
+  template <int kCount>
+  QMM_DEVICE void StoreTransposed(int row, int col, const float (&y)[kCount],
+                                  uint16_t* buffer) const {
+    const int lane = LaneIndex();
+    if (lane == 0) TmaStoreWaitRead();
+    __syncwarp();
+    const auto write = [&](DType dtype) {
+      QMM_UNROLL
+      for (int down = 0; down < 2 * kCount; down += 16) {
+        uint32_t fragment[4];
+        QMM_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          fragment[i] = PackPair(dtype, y[down / 2 + 2 * i], y[down / 2 + 2 * i + 1]);
+        }
+        const int chunk = (lane / 16 * 8 + lane % 8) * 2 + lane / 8 % 2;
+        StmatrixTransposed(buffer + 16 * down + 8 * (chunk ^ chunk / 8 % 2), fragment);
+      }
+    };
+    dtype_ == DType::kF16 ? write(DType::kF16) : write(DType::kBF16);
+    FenceProxyAsync();
+    __syncwarp();
+    if (lane != 0 || col >= n_) return;
+    QMM_UNROLL
+    for (int down = 0; down < 2 * kCount; down += 16) {
+      if (row + down < m_) TmaStore2D(map_, row + down, col, buffer + 16 * down);
     }
   }
 

@@ -99,14 +99,24 @@ class GroupedScheduler : public Operands {
       QMM_UNROLL
       for (int i = 0; i < kTurns; ++i) {
         const int down = i * kRowsPerTurn;
+        const char* row = from + offsets_[i];
+        asm("" : "+l"(row));  // or it would keep an offset for every box of every row
         QMM_UNROLL
         for (int box = 0; box < C::kSteps * C::kBoxesPerStep; ++box) {
           if (down >= rows_left_ || (box >= C::kBoxesPerStep && box >= boxes)) continue;
           CpAsync16((first_row ^ down % 8 * 16) + (box * C::kM + down) * kBoxBytes,
-                    from + offsets_[i] + box * kBoxBytes);
+                    row + box * kBoxBytes);
         }
       }
       full.ArriveAfterCpAsync();
+    }
+
+    // Where the float32 block scales of the tile's row `first + down` start, in bytes. This thread
+    // must gather that row, `first` be below 16, and `down` be a constant.
+    QMM_DEVICE uint64_t ScalesOffset(int first, int down) const {
+      const uint32_t values =
+          first < 8 ? offsets_[down / kRowsPerTurn] : offsets_[(down + 8) / kRowsPerTurn];
+      return values / (kStepK / sizeof(float));
     }
 
    private:
@@ -230,7 +240,7 @@ absl::Status LaunchGrouped(gpu::NativeStream stream, const gpu::GroupedGemmCall&
   if (call.shape.m * RoundUp(call.shape.k, kStepK) * C::kBoxesPerStep > UINT32_MAX) {
     return absl::ResourceExhaustedError("the rows of a layer's pass would take 4 GiB or more");
   }
-  QMM_ASSIGN_OR_RETURN(const auto epilogue, LayerEpilogue::Create(call, C::kBoxesPerStep == 1));
+  QMM_ASSIGN_OR_RETURN(const auto epilogue, LayerEpilogue::Create(call, C::kStoresFragments));
   return LaunchGemm<C>(stream, GroupedScheduler<C>(call), epilogue);
 }
 

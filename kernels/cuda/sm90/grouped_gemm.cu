@@ -1,7 +1,8 @@
-// Both kernels, for a layer of experts.
+// All three kernels, for a layer of experts.
 #include <array>
 #include <utility>
 
+#include "kernels/cuda/sm90/folded_gemm.cuh"
 #include "kernels/cuda/sm90/fp8_gemm.cuh"
 #include "kernels/cuda/sm90/grouped.cuh"
 #include "kernels/cuda/sm90/launchers.h"
@@ -13,6 +14,11 @@ namespace {
 template <bool kBlockScaled, size_t... kTiles>
 constexpr auto Fp8Launchers(std::index_sequence<kTiles...>) {
   return std::array{LaunchGrouped<Fp8Config<kGroupedFp8Tiles, kTiles, kBlockScaled>>...};
+}
+
+template <size_t... kTiles>
+constexpr auto FoldedLaunchers(std::index_sequence<kTiles...>) {
+  return std::array{LaunchGrouped<FoldedConfig<kGroupedMixedTiles, kTiles, false>>...};
 }
 
 template <Format kFormat, int kTile>
@@ -39,10 +45,10 @@ absl::Status LaunchGroupedGemm(gpu::NativeStream stream, const gpu::GroupedGemmC
     return (weights == Format::kFp8_128x128 ? Fp8Launchers<true>(kTiles)
                                             : Fp8Launchers<false>(kTiles))[tile](stream, call);
   }
-  return WithMixedFormat(weights, [&](auto format) {
-    constexpr auto kTiles = std::make_index_sequence<kGroupedMixedTiles.size()>();
-    return MixedLaunchers<format()>(kTiles)[tile](stream, call);
-  });
+  static constexpr auto kTiles = std::make_index_sequence<kGroupedMixedTiles.size()>();
+  if (Folds(call.shape)) return FoldedLaunchers(kTiles)[tile](stream, call);
+  return WithMixedFormat(
+      weights, [&](auto format) { return MixedLaunchers<format()>(kTiles)[tile](stream, call); });
 }
 
 }  // namespace qmm::cuda

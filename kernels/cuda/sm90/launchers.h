@@ -11,6 +11,8 @@ absl::Status LaunchPack(gpu::NativeStream stream, const Matrix& source, void* pa
 absl::Status LaunchFp8Gemm(gpu::NativeStream stream, const gpu::GemmCall& call, int tile);
 absl::Status LaunchMixedGemm(gpu::NativeStream stream, const gpu::GemmCall& call, int tile,
                              int splits);
+absl::Status LaunchFoldedGemm(gpu::NativeStream stream, const gpu::GemmCall& call, int tile,
+                              int splits);
 absl::Status LaunchGroupedGemm(gpu::NativeStream stream, const gpu::GroupedGemmCall& call,
                                int tile);
 

@@ -2,7 +2,7 @@
 // is one bulk copy, whatever the tile.
 //
 //   FP8 codes     [step][row][128], a row's 16-byte chunks swizzled as wgmma reads them
-//   FP4 codes     [step][row / 16][2][lane][4] words, each a lane's fragment of 16 x 16 weights
+//   FP4 codes     [step][row / 16][Fp4Chunk][block of 32 columns] words
 //   byte scales   [step][row][one for each block of the step]; NVFP4_16X16 has a row for 16 rows
 //   f32 scales    as on the wire
 #pragma once
@@ -22,6 +22,14 @@ constexpr int StepCodeBytes(Format format) { return IsFp4(format) ? kStepK / 2 :
 constexpr int StepScaleBytes(Format format) {
   return HasFloatScales(format) ? 0 : kStepK / BlockCols(format);
 }
+
+// In 16 rows of FP4 codes, the 16-byte chunk that has the rows `row` and `row + 8`, at the columns
+// 2 * `pair` and the next of every 16. A lane of a BF16 fragment needs the pairs l and l + 4, and
+// one of an E4M3 fragment 2 l and 2 l + 1. The swizzle spares both any bank conflict.
+constexpr int Fp4Chunk(int row, int pair) { return row * 8 + (pair ^ row % 2 * 5); }
+
+// Which of its word's four pairs of codes (fp4_bits.h) a row has at a column.
+constexpr int Fp4PairInWord(int row, int col) { return row / 8 % 2 * 2 + col / 16 % 2; }
 
 struct WeightsLayout {
   constexpr WeightsLayout() = default;

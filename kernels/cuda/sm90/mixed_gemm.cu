@@ -13,12 +13,7 @@ absl::Status LaunchTile(gpu::NativeStream stream, const gpu::GemmCall& call, int
   if constexpr (!Fits(kMixedTiles[kTile], kFormat)) {
     return absl::InternalError("the tile is too tall for these weights");
   } else {
-    using C = MixedConfig<kMixedTiles, kTile, kFormat>;
-    QMM_ASSIGN_OR_RETURN(const auto scheduler, DenseScheduler<C>::Create(call, splits));
-    QMM_ASSIGN_OR_RETURN(const auto epilogue,
-                         StoreEpilogue::Create(call.output, call.output_dtype,
-                                               {call.shape.m, call.shape.n}, call.row_outputs, 0));
-    return LaunchGemm<C>(stream, scheduler, epilogue);
+    return LaunchDenseTransposed<MixedConfig<kMixedTiles, kTile, kFormat>>(stream, call, splits);
   }
 }
 

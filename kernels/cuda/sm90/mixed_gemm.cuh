@@ -3,39 +3,17 @@
 // They compute the transposed product: the weights, widened in registers, are the instruction's 64
 // rows, and the activations are its columns, of which there may be as few as 16. A warpgroup widens
 // half a K step while the tensor cores multiply the half before. For decode requests the blocks of
-// a cluster split K, and add their sums in rank order through shared memory.
+// a cluster split K.
 #pragma once
 
 #include <algorithm>
 #include <type_traits>
 
-#include "kernels/cuda/sm90/epilogue.cuh"
-#include "kernels/cuda/sm90/pipeline.cuh"
+#include "kernels/cuda/sm90/transposed.cuh"
 #include "kernels/cuda/sm90/wgmma.cuh"
 #include "kernels/cuda/sm90/widen.cuh"
 
 namespace qmm::cuda {
-
-QMM_DEVICE float4 LoadPairs(const float* row, int2 cols) {
-  const float2 low = *reinterpret_cast<const float2*>(row + cols.x);
-  const float2 high = *reinterpret_cast<const float2*>(row + cols.y);
-  return {low.x, low.y, high.x, high.y};
-}
-
-// Four sums, added over the cluster's blocks in rank order.
-QMM_DEVICE float4 AddSplits(const float* local, int splits) {
-  float4 parts[kMostSplits];
-  QMM_UNROLL
-  for (int rank = 0; rank < kMostSplits; ++rank) {
-    parts[rank] = rank < splits ? LoadSharedCluster(local, rank) : float4{};
-  }
-  float4 sum = {};
-  QMM_UNROLL
-  for (const float4& part : parts) {
-    sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
-  }
-  return sum;
-}
 
 template <const auto& kTiles, int kIndex, Format kFormat>
 struct MixedConfig {
@@ -49,10 +27,10 @@ struct MixedConfig {
   static constexpr int kClusterM = 1;
   static constexpr int kClusterN = 1;
   static constexpr bool kMaySplit = kTile.splits;
+  static constexpr bool kStoresFragments = false;
+  static constexpr bool kStagesScales = false;
   static constexpr int kWarps = kN / 16;
-  static constexpr int kConsumers = 32 * kWarps;
   static constexpr bool kMovesRegisters = kWarps == 8 && kM > 96;
-  static_assert(kM <= kConsumers, "a thread fetches one row's scale");
 
   using Stage = cuda::Stage<kM, kN, kSteps, kBoxesPerStep, kFormat>;
   static constexpr int kStages =
@@ -63,20 +41,9 @@ struct MixedConfig {
   // One set is widened while the other is multiplied, unless two blocks leave no registers for it.
   static constexpr int kFragmentSets = kBlockScaled && kBlocks * kWarps > 8 && kM >= 32 ? 1 : 2;
 
-  // Sums are transposed through shared memory, in rows that are padded against bank conflicts. A
-  // block that may split K has one tile, and uses the whole ring for that. Any other block holds on
-  // to its last stage, and passes the sums through it in chunks while the next tile is being
-  // loaded.
-  using SumsRow = float[kN + 4];
-  static constexpr int kChunks = kMaySplit || kM * sizeof(SumsRow) <= sizeof(Stage) ? 1 : 2;
-  static constexpr int kChunkRows = kM / kChunks;
-  // How many rows a thread finishes at once, so that their latencies overlap.
-  static constexpr int kBatch = kMaySplit              ? 1
-                                : kChunkRows % 32 == 0 ? 4
-                                : kChunkRows % 24 == 0 ? 3
-                                                       : 2;
-  static_assert(kChunkRows % (8 * kBatch) == 0);
-  static_assert(kChunkRows * sizeof(SumsRow) <= sizeof(Stage) * (kMaySplit ? kStages : 1));
+  // FP4 codes may be read while the previous step's last products start, which hides the latency.
+  // That pays where widening takes longer than multiplying, and the registers are there.
+  static constexpr bool kReadsAhead = IsFp4(kFormat) && (kWarps == 4 || (kMaySplit && kM <= 32));
 
   struct Shared {
     Stage stages[kStages];
@@ -91,35 +58,40 @@ struct MixedConfig {
                                  Shared& shared, int warp, Cursor& at, float (&sums)[kM / 2]) {
     const float* block_scales = nullptr;
     if constexpr (kBlockScaled) {
-      const WeightsSlice slice = warp < 4 ? tile.slices[0] : tile.slices[kSlices - 1];
+      const WeightsSlice slice = SliceOf(tile, warp);
       block_scales = static_cast<const float*>(slice.matrix->data) +
                      operands.layout.FloatScaleIndex(min(slice.row, operands.n - 1) / 128, 0);
     }
+    const auto read = [&](Cursor from) {
+      shared.ring.WaitFull(from);
+      const uint8_t* codes = shared.stages[from.stage].weights[0];
+      return StepWeights<kFormat>(codes, codes + kN * Stage::kCodeBytes,
+                                  operands.layout.scale_row_shift, warp * 16);
+    };
     const MatrixDescriptor first_stage(shared.stages[0].a);
     uint32_t fragment_sets[kFragmentSets][4][4];
+    StepWeights<kFormat> weights;
+    if (kReadsAhead) weights = read(at);
     int last_stage = 0;
     int step = tile.first_step;
     FenceRegisters(sums);
-    // If the loop could be skipped, the assembler would serialize the products.
-    do {
-      const float block_scale = kBlockScaled ? block_scales[step] : 1.0f;
-      const Stage& stage = shared.stages[at.stage];
-      const MatrixDescriptor a = first_stage.Skip(at.stage, sizeof(Stage));
-      shared.ring.WaitFull(at);
-      const StepWeights<kFormat> weights(stage.weights[0],
-                                         stage.weights[0] + kN * Stage::kCodeBytes,
-                                         operands.layout.scale_row_shift, warp * 16);
+    const auto multiply_step = [&](auto usual) {
+      [[maybe_unused]] const float block_scale = kBlockScaled ? block_scales[step] : 1.0f;
+      const int stage = at.stage;
+      const MatrixDescriptor a = first_stage.Skip(stage, sizeof(Stage));
+      at.Advance();
       float partial[kM / 2];
       QMM_UNROLL
       for (int half = 0; half < 2; ++half) {
         auto& fragments = fragment_sets[half % kFragmentSets];
-        weights.Widen(half, fragments);
+        weights.template Widen<usual()>(half, fragments);
         FenceRegisters(fragments);
+        if (kReadsAhead && half == 1 && step + 1 < tile.end_step) weights = read(at);
         WgmmaFence();
         QMM_UNROLL
         for (int i = 0; i < 4; ++i) {
           WgmmaBF16(kBlockScaled ? partial : sums, fragments[i],
-                    a.At(half * sizeof(stage.a[0]) + i * kWgmmaBytes),
+                    a.At(half * kM * kBoxBytes + i * kWgmmaBytes),
                     !kBlockScaled || half > 0 || i > 0);
         }
         WgmmaCommitGroup();
@@ -128,104 +100,52 @@ struct MixedConfig {
       }
       if constexpr (kFinishesSteps) {
         WgmmaWaitGroup(0);
-        if (step + 1 < tile.end_step) shared.ring.Release(at.stage);
+        if (step + 1 < tile.end_step) shared.ring.Release(stage);
       }
       if constexpr (kBlockScaled) {
         FenceRegisters(partial);
         QMM_UNROLL
         for (int i = 0; i < kM / 2; ++i) sums[i] = fmaf(partial[i], block_scale, sums[i]);
       }
-      last_stage = at.stage;
-      at.Advance();
+      last_stage = stage;
+    };
+    // If the loop could be skipped, the assembler would serialize the products.
+    do {
+      if (!kReadsAhead) weights = read(at);
+      if (weights.usual()) [[likely]] {
+        multiply_step(std::true_type());
+      } else {
+        multiply_step(std::false_type());
+      }
     } while (++step < tile.end_step);
     WgmmaWaitGroup(0);
     FenceRegisters(sums);
     return last_stage;
   }
 
-  // The scales and bias of the four columns that a thread finishes.
-  struct Columns {
-    template <int kSlices>
-    QMM_DEVICE Columns(const Tile<kSlices>& tile, int n, int2 pairs) {
-      constexpr int kWidth = kN / kSlices;
-      QMM_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const int pair = i < 2 ? pairs.x : pairs.y;
-        const WeightsSlice slice = pair < kWidth ? tile.slices[0] : tile.slices[kSlices - 1];
-        const gpu::PackedWeights& matrix = *slice.matrix;
-        const int col = min(slice.row + pair % kWidth + i % 2, n - 1);
-        scales[i] = matrix.column_scales != nullptr
-                        ? matrix.column_scales[col * matrix.column_scale_stride]
-                        : 1.0f;
-        bias[i] = matrix.bias != nullptr ? matrix.bias[col] : kNoBias;
-      }
-    }
+  static QMM_DEVICE float ColumnScale(const gpu::PackedWeights& matrix, int col) {
+    return matrix.column_scales != nullptr ? matrix.column_scales[col * matrix.column_scale_stride]
+                                           : 1.0f;
+  }
 
-    QMM_DEVICE float4 Apply(float4 sums, float row_scale) const {
-      const auto apply = [&](float sum, int i) {
-        if (IsNvFp4(kFormat)) sum *= kNvFp4SumFactor;
-        return ScaleAndBias(sum, row_scale, scales[i], bias[i]);
-      };
-      return {apply(sums.x, 0), apply(sums.y, 1), apply(sums.z, 2), apply(sums.w, 3)};
-    }
-
-    float scales[4];
-    float bias[4];
-  };
+  static QMM_DEVICE float Output(float sum, float row_scale, float column_scale, float bias) {
+    if (IsNvFp4(kFormat)) sum *= kNvFp4SumFactor;
+    return ScaleAndBias(sum, row_scale, column_scale, bias);
+  }
 
   template <typename Scheduler, typename Epilogue>
   static QMM_DEVICE void Consume(const Scheduler& scheduler, const Epilogue& epilogue,
                                  Shared& shared, int warp) {
-    // After the main loop, a thread has four columns of every eighth row.
-    const int lane = LaneIndex();
-    const int quad = threadIdx.x % (kN / 4);
-    const int2 pairs = epilogue.QuadColumns(quad);
-    const int splits = scheduler.splits();
-    const int first_row = blockIdx.x % splits * 8 + threadIdx.x / (kN / 4);
     const uint32_t count = scheduler.count();
-
     Cursor at;
     for (uint32_t index = scheduler.first(); index < count; index += scheduler.stride()) {
       const auto tile = scheduler[index];
       if (index == scheduler.first()) gpu::device::GridDependencyWait();
-      const Columns columns(tile, scheduler.n, pairs);
-      const float row_scale = RowScale(scheduler.a, scheduler.SourceRow(tile, threadIdx.x % kM));
+      const TransposedFinish<MixedConfig, Scheduler, Epilogue> finish(scheduler, epilogue, tile);
       float sums[kM / 2] = {};
       const int last_stage = Multiply(scheduler, tile, shared, warp, at, sums);
-
-      auto* transposed = reinterpret_cast<SumsRow*>(&shared.stages[kMaySplit ? 0 : last_stage]);
-      QMM_UNROLL
-      for (int chunk = 0; chunk < kChunks; ++chunk) {
-        NamedBarrierSync(1, kConsumers);  // the stage, or the previous chunk, has been read
-        if (chunk == 0 && threadIdx.x < kM) shared.row_scales[threadIdx.x] = row_scale;
-        QMM_UNROLL
-        for (int i = 0; i < kChunkRows / 2; ++i) {
-          transposed[i / 4 * 8 + lane % 4 * 2 + i % 2][warp * 16 + i / 2 % 2 * 8 + lane / 4] =
-              sums[chunk * kChunkRows / 2 + i];
-        }
-        splits > 1 ? ClusterSync() : NamedBarrierSync(1, kConsumers);
-
-        const int top = chunk * kChunkRows;
-        const int rows = min(kChunkRows, tile.rows - top);
-        const int step = 8 * splits;
-        QMM_NO_UNROLL
-        for (int first = first_row; first < rows; first += kBatch * step) {
-          float4 y[kBatch];
-          QMM_UNROLL
-          for (int i = 0; i < kBatch; ++i) {
-            const int row = first + i * step;
-            const float4 sum = splits > 1 ? AddSplits(transposed[row] + pairs.x, splits)
-                                          : LoadPairs(transposed[row], pairs);
-            y[i] = columns.Apply(sum, shared.row_scales[top + row]);
-          }
-          epilogue.StoreQuads(tile.row + top + first, step, (rows - first + 7) / 8, tile.col, quad,
-                              y);
-        }
-      }
+      finish.Store(shared, last_stage, warp, sums);
       if (kMaySplit) break;
-      FenceProxyAsync();
-      __syncwarp();
-      shared.ring.Release(last_stage);
     }
   }
 };

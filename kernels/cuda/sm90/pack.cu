@@ -23,27 +23,20 @@ QMM_DEVICE uint8_t ScaleAt(const Matrix& source, int row, int col) {
   return static_cast<const uint8_t*>(source.scales.data)[index];
 }
 
-// Scatters a run's codes over the four lanes that hold its row of the fragment.
+// Scatters a run's codes, two at a time.
 QMM_DEVICE void PackFp4Run(const PackParams& params, gpu::Position at) {
   const Matrix& source = params.source;
   if (IsNvFp4(source.format) && DecodeE4M3(ScaleAt(source, at.row, at.col)) == 0.0f) return;
   const auto codes = gpu::LoadRun<4>(source.values.data, at, static_cast<int>(source.cols));
-  const int fragment = at.col % kStepK / 16;
   auto* group = reinterpret_cast<uint32_t*>(
       params.packed + params.layout.RowIndex(at.col / kStepK, at.row & ~15) * (kStepK / 2));
+  const int place = Fp4PairInWord(at.row, at.col);
   QMM_UNROLL
-  for (int quad_lane = 0; quad_lane < 4; ++quad_lane) {
-    uint32_t bits = 0;
-    QMM_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const uint32_t pair = codes.word[half] >> 8 * quad_lane;
-      const int fragment_register = 2 * half + at.row / 8 % 2;
-      bits |= PackFp4Half(pair & 0xF, fragment_register) |
-              PackFp4Half(pair >> 4 & 0xF, fragment_register) << 16;
-    }
-    const int lane = at.row % 8 * 4 + quad_lane;
-    // The word's other bits come from the row eight away.
-    atomicOr(&group[(fragment / 4 * 32 + lane) * 4 + fragment % 4], bits);
+  for (int pair = 0; pair < 8; ++pair) {
+    const uint32_t two = codes.word[pair / 4] >> pair % 4 * 8;
+    // The word's other bits come from three other runs.
+    atomicOr(&group[Fp4Chunk(at.row % 8, pair) * 4 + at.col % kStepK / 32],
+             PackFp4Half(two & 0xF, place) | PackFp4Half(two >> 4 & 0xF, place) << 16);
   }
 }
 

@@ -3,13 +3,14 @@
 // ahead into the next tile, and consumer warpgroups that multiply.
 //
 // It has three parameters:
-//   C          the tile's shape and the consumers' code: fp8_gemm.cuh or mixed_gemm.cuh
+//   C          the tile's shape and the consumers' code: fp8_, mixed_ or folded_gemm.cuh
 //   Scheduler  the tiles, and the loading of their activations: see scheduler.cuh
 //   Epilogue   what becomes of a tile's results: see epilogue.cuh
 #pragma once
 
 #include <cstdint>
 
+#include "kernels/cuda/sm90/block_scales.cuh"
 #include "kernels/cuda/sm90/scheduler.cuh"
 #include "kernels/cuda/sm90/tiles.h"
 
@@ -114,22 +115,66 @@ QMM_DEVICE void LoadWeights(const Scheduler& scheduler, typename C::Shared& shar
   }
 }
 
-// Scheduler::kLoaderThreads threads, of a warp other than that of the weights: were one thread to
-// load both, the first activations would queue behind a whole ring of early weights.
+// Who copies a kernel's block scales, if it has any. Threads that gather rows copy those rows'. One
+// thread cannot, so a whole warp does: one of its own, which keeps TMA's loads prompt, unless that
+// would take registers from two blocks' consumers.
+enum class ScaleCopiers { kNone, kGatherers, kTmaWarp, kOwnWarp };
+
 template <typename C, typename Scheduler>
+inline constexpr ScaleCopiers kScaleCopiers =
+    !C::kStagesScales               ? ScaleCopiers::kNone
+    : Scheduler::kLoaderThreads > 1 ? ScaleCopiers::kGatherers
+    : C::kBlocks > 1                ? ScaleCopiers::kTmaWarp
+                                    : ScaleCopiers::kOwnWarp;
+
+// Two warpgroups keep the tensor cores so busy that they have no time to check the scales.
+template <typename C, typename Scheduler>
+inline constexpr bool kProducerChecksScales =
+    kScaleCopiers<C, Scheduler> == ScaleCopiers::kOwnWarp && C::kWarps == 8;
+
+// Loads the activations' values, their block scales, or both. This is not done on the warp of the
+// weights, where the first activations would queue behind a whole ring of early weights.
+template <typename C, bool kValues, bool kScales, typename Scheduler>
 QMM_DEVICE void LoadActivations(const Scheduler& scheduler, typename C::Shared& shared,
                                 int thread) {
+  constexpr bool kGathers = Scheduler::kLoaderThreads > 1;
   RingCursor<C::kStages> at;
+  [[maybe_unused]] int scale_slot = 0;
   const uint32_t count = scheduler.count();
   for (uint32_t index = scheduler.first(); index < count; index += scheduler.stride()) {
     const auto tile = scheduler[index];
     const typename Scheduler::Loader loader(scheduler, tile, thread);
     if (index == scheduler.first()) gpu::device::GridDependencyWait();
     for (int step = tile.first_step; step < tile.end_step; step += C::kSteps, at.Advance()) {
-      loader.Load(shared.stages[at.stage].a, step * C::kBoxesPerStep,
-                  min(C::kSteps, tile.end_step - step) * C::kBoxesPerStep, shared.ring.Acquire(at));
+      Mbarrier& full = shared.ring.Acquire(at);
+      if constexpr (kScales) {
+        const auto copy = [&](int ahead) {
+          CopyRoundOfScales<(kGathers ? Scheduler::kLoaderThreads : 32)>(
+              scheduler, tile, loader, step + ahead, shared.scales, scale_slot + ahead, thread);
+        };
+        if constexpr (!kProducerChecksScales<C, Scheduler>) {
+          if (step % kRoundSteps == 0) copy(0);
+          if (!kGathers) full.ArriveAfterCpAsync();
+        } else if (step % kRoundSteps == 0) {
+          if (step == 0) copy(0);
+          CpAsyncWaitAll();
+          __syncwarp();
+          const bool usual = C::template RoundIsUsual<1, C::kM>(shared, scale_slot, 0);
+          if (thread == 0) shared.scales[scale_slot].round_is_usual = usual;
+          full.Arrive();
+          copy(kRoundSteps);
+        } else {
+          full.Arrive();
+        }
+        scale_slot = C::NextScaleSlot(scale_slot);
+      }
+      if (kValues && (kGathers || !kScales || thread == 0)) {
+        loader.Load(shared.stages[at.stage].a, step * C::kBoxesPerStep,
+                    min(C::kSteps, tile.end_step - step) * C::kBoxesPerStep, full);
+      }
     }
   }
+  if (kGathers || kScales) CpAsyncWaitAll();
 }
 
 template <typename Scheduler, typename Epilogue>
@@ -142,20 +187,25 @@ struct GemmParams {
 // activations. Where the consumers need the producers' registers, the producers are a warpgroup.
 template <typename C, typename Scheduler>
 inline constexpr int kGemmThreads =
-    32 * C::kWarps +
-    (C::kMovesRegisters ? kWarpgroupThreads : 32 + RoundUp(Scheduler::kLoaderThreads, 32));
+    32 * C::kWarps + (C::kMovesRegisters ? kWarpgroupThreads
+                      : kScaleCopiers<C, Scheduler> == ScaleCopiers::kOwnWarp
+                          ? 3 * 32
+                          : 32 + RoundUp(Scheduler::kLoaderThreads, 32));
 
 template <typename C, typename Scheduler, typename Epilogue,
           typename Params = GemmParams<Scheduler, Epilogue>>
 QMM_KERNEL((kGemmThreads<C, Scheduler>), C::kBlocks)
 void GemmKernel(QMM_PARAMS(Params) params) {
+  using enum ScaleCopiers;
+  constexpr ScaleCopiers kCopiers = kScaleCopiers<C, Scheduler>;
   constexpr int kMulticast = C::kClusterM * C::kClusterN;
   // Threads that gather rows keep their addresses in registers.
   constexpr int kProducerRegisters = Scheduler::kLoaderThreads == 1 ? 40 : 56;
   auto& shared = DynamicShared<typename C::Shared>();
   const int warp = WarpIndex();
   if (threadIdx.x < C::kStages) {
-    shared.ring.full[threadIdx.x].Init(1 + Scheduler::kLoaderThreads);
+    const int scale_threads = kCopiers == kTmaWarp || kCopiers == kOwnWarp ? 32 : 0;
+    shared.ring.full[threadIdx.x].Init(1 + Scheduler::kLoaderThreads + scale_threads);
     shared.ring.empty[threadIdx.x].Init(C::kWarps * kMulticast);
     FenceMbarrierInit();
     FenceProxyAsync();
@@ -167,11 +217,15 @@ void GemmKernel(QMM_PARAMS(Params) params) {
     const int loader = threadIdx.x - 32 * (C::kWarps + 1);
     if (warp == C::kWarps) {
       if (ElectOne()) LoadWeights<C>(params.scheduler, shared);
-    } else if constexpr (Scheduler::kLoaderThreads == 1) {
-      if (warp == C::kWarps + 1 && ElectOne()) LoadActivations<C>(params.scheduler, shared, 0);
-    } else if (loader < Scheduler::kLoaderThreads) {
-      LoadActivations<C>(params.scheduler, shared, loader);
-      CpAsyncWaitAll();
+    } else if constexpr (Scheduler::kLoaderThreads > 1 || kCopiers == kTmaWarp) {
+      if (loader < RoundUp(Scheduler::kLoaderThreads, 32)) {
+        LoadActivations<C, true, C::kStagesScales>(params.scheduler, shared, loader);
+      }
+    } else if (warp == C::kWarps + 1) {
+      if (ElectOne()) LoadActivations<C, true, false>(params.scheduler, shared, 0);
+    } else if constexpr (kCopiers == kOwnWarp) {
+      if (warp == C::kWarps + 2)
+        LoadActivations<C, false, true>(params.scheduler, shared, loader - 32);
     }
   } else {
     if constexpr (C::kMovesRegisters) SetMaxNRegInc<(504 - kProducerRegisters) / 2>();

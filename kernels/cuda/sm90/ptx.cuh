@@ -34,6 +34,13 @@ QMM_DEVICE bool ElectOne() {
   return elected != 0;
 }
 
+// Byte i of the result is the one of `low` and `high` that nibble i of `selector` numbers. A
+// nibble's top bit asks for that byte's sign instead, in all eight bits.
+QMM_DEVICE uint32_t Prmt(uint32_t low, uint32_t high, uint32_t selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+  return low;
+}
+
 // Barrier 0 is __syncthreads.
 QMM_DEVICE void NamedBarrierSync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
@@ -204,6 +211,14 @@ QMM_DEVICE void Stmatrix(void* row, const uint32_t (&fragment)[4]) {
       "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(SharedAddress(row)),
       "r"(fragment[0]), "r"(fragment[1]), "r"(fragment[2]), "r"(fragment[3])
       : "memory");
+}
+
+// The same, but each matrix is transposed on the way.
+QMM_DEVICE void StmatrixTransposed(void* row, const uint32_t (&fragment)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   SharedAddress(row)),
+               "r"(fragment[0]), "r"(fragment[1]), "r"(fragment[2]), "r"(fragment[3])
+               : "memory");
 }
 
 }  // namespace qmm::cuda

@@ -99,7 +99,9 @@ class DenseScheduler : public Operands {
   class Loader {
    public:
     QMM_DEVICE Loader(const DenseScheduler& scheduler, const Tile<1>& tile, int /*thread*/)
-        : row_(tile.row + RankN() * kShare),
+        : scheduler_(scheduler),
+          tile_(tile),
+          row_(tile.row + RankN() * kShare),
           rows_left_(scheduler.m_ - row_),
           box_bytes_(max(0, min(C::kM, tile.rows)) * kBoxBytes),
           map_(scheduler.maps_[rows_left_ < kShare]) {
@@ -119,7 +121,15 @@ class DenseScheduler : public Operands {
       }
     }
 
+    // Where the float32 block scales of the tile's row `first + down` start, in bytes.
+    QMM_DEVICE uint64_t ScalesOffset(int first, int down) const {
+      const uint32_t row_bytes = scheduler_.layout.steps * sizeof(float);
+      return uint64_t{row_bytes} * static_cast<uint32_t>(scheduler_.SourceRow(tile_, first + down));
+    }
+
    private:
+    const DenseScheduler& scheduler_;
+    const Tile<1>& tile_;
     int row_;        // the first of this block's share
     int rows_left_;  // from there on
     int box_bytes_;  // of all shares

@@ -24,6 +24,17 @@ double MixedStepCost(const MixedTile& tile) {
   return std::max(300 + 2.6 * tile.m, 4.6 * tile.m);
 }
 
+// A whole product in the mixed or the folded kernel, from the costs of a step and of an output.
+double TransposedCost(const gpu::GemmShape& shape, const MixedTile& tile, double step,
+                      double output, int multiprocessors) {
+  if (tile.splits) return CeilDiv(shape.m, tile.m) * step;
+  const int64_t blocks = CeilDiv(shape.m, tile.m) * CeilDiv(shape.n, tile.n);
+  const int64_t waves = CeilDiv(blocks, multiprocessors);
+  // Two blocks on one multiprocessor hide some of each other's waits.
+  const int64_t pairs = tile.blocks_per_multiprocessor > 1 ? waves / 2 : 0;
+  return (waves - 0.3 * pairs) * (Steps(shape) * step + output * tile.m * tile.n);
+}
+
 }  // namespace
 
 int ChooseFp8Tile(const gpu::GemmShape& shape, int multiprocessors) {
@@ -35,8 +46,10 @@ int ChooseFp8Tile(const gpu::GemmShape& shape, int multiprocessors) {
     // A step pays for multiplying whole slabs of 64 rows, and for loading the rows that exist.
     const double area = std::max(tile.m, 64) * tile.n;
     double step = 20 + 0.0164 * area + 1.9 * (std::min<int64_t>(tile.m, shape.m) + tile.n);
-    // The tallest tiles have few registers left for the scales of a second block of weights.
-    if (shape.pair.weights == Format::kFp8_128x128 && tile.m > 128 && tile.n != 128) step *= 1.17;
+    // Such a tile may meet a second block of weights at any sixteenth column, and pays to choose.
+    if (shape.pair.weights == Format::kFp8_128x128 && tile.m >= 128 && tile.n == 112) {
+      step *= tile.m > 128 ? 1.17 : 1.1;
+    }
     const double overlap = tile.blocks_per_multiprocessor > 1 ? 500 * (waves - 1) : 0;
     return waves * (Steps(shape) * step + 0.063 * area) - overlap + (cluster > 1 ? 5000 : 0);
   });
@@ -45,15 +58,15 @@ int ChooseFp8Tile(const gpu::GemmShape& shape, int multiprocessors) {
 int ChooseMixedTile(const gpu::GemmShape& shape, bool decode, int multiprocessors) {
   return Cheapest(kMixedTiles, [&](const MixedTile& tile) {
     if (tile.splits != decode || !Fits(tile, shape.pair.weights)) return kUnfit;
-    if (decode) return CeilDiv(shape.m, tile.m) * MixedStepCost(tile);
-    const int64_t blocks = CeilDiv(shape.m, tile.m) * CeilDiv(shape.n, tile.n);
-    const int64_t waves = CeilDiv(blocks, multiprocessors);
-    // Two blocks on one multiprocessor hide some of each other's waits.
-    const int64_t pairs = tile.blocks_per_multiprocessor > 1 ? waves / 2 : 0;
-    // TMA is slow to fill in rows that lie outside the matrix, and a single wave waits for that.
-    const int64_t outside = waves == 1 ? RoundUp(shape.m, tile.m) - shape.m : 0;
-    return (waves - 0.3 * pairs) *
-           (Steps(shape) * (MixedStepCost(tile) + outside) + 0.15 * tile.m * tile.n);
+    return TransposedCost(shape, tile, MixedStepCost(tile), 0.15, multiprocessors);
+  });
+}
+
+int ChooseFoldedTile(const gpu::GemmShape& shape, bool decode, int multiprocessors) {
+  return Cheapest(kFoldedTiles, [&](const MixedTile& tile) {
+    if (tile.splits != decode) return kUnfit;
+    const double step = tile.n < kMixedTileN ? 185 + 0.86 * tile.m : 210 + 2.1 * tile.m;
+    return TransposedCost(shape, tile, step, 0.06, multiprocessors);
   });
 }
 

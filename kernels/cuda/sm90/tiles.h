@@ -8,10 +8,15 @@
 
 namespace qmm::cuda {
 
-// Whether the mixed kernel serves a pair, on BF16. Hopper has no FP4 or block-scaled arithmetic,
-// and a code times its one-byte scale is exact in BF16. The FP8 kernel serves the other pairs.
+// Whether the mixed kernel serves a pair. Hopper has no FP4 or block-scaled arithmetic, and a code
+// times its one-byte scale is exact in BF16. The FP8 kernel serves the other pairs.
 constexpr bool IsMixed(FormatPair pair) {
   return !HasFloatScales(pair.activations) || !HasFloatScales(pair.weights);
+}
+
+// Whether the folded kernel takes the mixed kernel's place: see fold.h.
+constexpr bool Folds(const gpu::GemmShape& shape) {
+  return shape.has_fold_scales && shape.pair.activations == Format::kFp8Row;
 }
 
 // A multiprocessor has 228 KiB, of which each block loses 1 KiB to the system.
@@ -57,6 +62,21 @@ inline constexpr std::array<MixedTile, 10> kMixedTiles = {{
     {256, 128, 1, false},
 }};
 
+// For FP8 by folded MXFP4.
+inline constexpr std::array<MixedTile, 11> kFoldedTiles = {{
+    {16, 128, 2, true},
+    {32, 128, 2, true},
+    {64, 128, 2, true},
+    {64, 64, 2, false},
+    {96, 64, 2, false},
+    {128, 64, 1, false},
+    {128, 128, 1, false},
+    {160, 128, 1, false},
+    {192, 128, 1, false},
+    {224, 128, 1, false},
+    {256, 128, 1, false},
+}};
+
 // Float32 block scales need partial sums, which leave no registers for the tallest tiles.
 constexpr bool Fits(const MixedTile& tile, Format weights) {
   return weights != Format::kFp8_128x128 || tile.m <= 144;
@@ -84,6 +104,7 @@ inline constexpr int kMostSplits = 8;  // the largest portable cluster
 // Indices into the tables.
 int ChooseFp8Tile(const gpu::GemmShape& shape, int multiprocessors);
 int ChooseMixedTile(const gpu::GemmShape& shape, bool decode, int multiprocessors);
+int ChooseFoldedTile(const gpu::GemmShape& shape, bool decode, int multiprocessors);
 
 // The height of a layer's row tiles, and the index of the shortest grouped tile that holds it.
 int ChooseGroupTileRows(FormatPair up, FormatPair down, int64_t rows, int experts);

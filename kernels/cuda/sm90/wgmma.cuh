@@ -123,25 +123,30 @@ QMM_WGMMA_E4M3(128, 64, "%64, %65", "%66")
 QMM_WGMMA_E4M3(160, 80, "%80, %81", "%82")
 QMM_WGMMA_E4M3(192, 96, "%96, %97", "%98")
 
-// BF16, 16 deep, with `a` in registers: this lane's two rows at columns 2 (l % 4) and the next, and
-// then both again 8 columns on.
-#define QMM_WGMMA_BF16(n, count, operands, flag)                                            \
-  QMM_DEVICE void WgmmaBF16(float (&d)[count], const uint32_t (&a)[4], uint64_t b,          \
-                               bool accumulate) {                                              \
+// These take `a` in registers. A lane holds four bytes of each of its two rows, from byte
+// 4 (l % 4), and then both again 16 bytes on.
+#define QMM_WGMMA_FROM_REGISTERS(name, shape, suffix, count, operands, flag)                   \
+  QMM_DEVICE void name(float (&d)[count], const uint32_t (&a)[4], uint64_t b,                  \
+                       bool accumulate) {                                                      \
     asm volatile("{ .reg .pred p; setp.ne.b32 p, " flag ", 0;\n"                               \
-                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 "                   \
-                 "{" QMM_D##count "}, " operands ", p, 1, 1, 0; }"                             \
+                 "wgmma.mma_async.sync.aligned." shape " "                                     \
+                 "{" QMM_D##count "}, " operands ", p, 1, 1" suffix "; }"                      \
                  : QMM_F##count                                                                \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{accumulate}));  \
   }
-QMM_WGMMA_BF16(16, 8, "{%8,%9,%10,%11}, %12", "%13")
-QMM_WGMMA_BF16(32, 16, "{%16,%17,%18,%19}, %20", "%21")
-QMM_WGMMA_BF16(64, 32, "{%32,%33,%34,%35}, %36", "%37")
-QMM_WGMMA_BF16(96, 48, "{%48,%49,%50,%51}, %52", "%53")
-QMM_WGMMA_BF16(128, 64, "{%64,%65,%66,%67}, %68", "%69")
-QMM_WGMMA_BF16(144, 72, "{%72,%73,%74,%75}, %76", "%77")
-QMM_WGMMA_BF16(192, 96, "{%96,%97,%98,%99}, %100", "%101")
-QMM_WGMMA_BF16(256, 128, "{%128,%129,%130,%131}, %132", "%133")
+#define QMM_WGMMA_MIXED(n, ...)                                                                \
+  QMM_WGMMA_FROM_REGISTERS(WgmmaBF16, "m64n" #n "k16.f32.bf16.bf16", ", 0", __VA_ARGS__)       \
+  QMM_WGMMA_FROM_REGISTERS(WgmmaE4M3, "m64n" #n "k32.f32.e4m3.e4m3", "", __VA_ARGS__)
+QMM_WGMMA_MIXED(16, 8, "{%8,%9,%10,%11}, %12", "%13")
+QMM_WGMMA_MIXED(32, 16, "{%16,%17,%18,%19}, %20", "%21")
+QMM_WGMMA_MIXED(64, 32, "{%32,%33,%34,%35}, %36", "%37")
+QMM_WGMMA_MIXED(96, 48, "{%48,%49,%50,%51}, %52", "%53")
+QMM_WGMMA_MIXED(112, 56, "{%56,%57,%58,%59}, %60", "%61")
+QMM_WGMMA_MIXED(128, 64, "{%64,%65,%66,%67}, %68", "%69")
+QMM_WGMMA_MIXED(144, 72, "{%72,%73,%74,%75}, %76", "%77")
+QMM_WGMMA_MIXED(160, 80, "{%80,%81,%82,%83}, %84", "%85")
+QMM_WGMMA_MIXED(192, 96, "{%96,%97,%98,%99}, %100", "%101")
+QMM_WGMMA_MIXED(256, 128, "{%128,%129,%130,%131}, %132", "%133")
 // clang-format on
 
 }  // namespace qmm::cuda

@@ -40,6 +40,8 @@ QMM_DEVICE __nv_bfloat162 WidenScale(uint2 scales, int block) {
 template <Format kFormat>
 class StepWeights {
  public:
+  StepWeights() = default;
+
   // `row` is the warp's first within the tile whose codes and scales are given.
   QMM_DEVICE StepWeights(const uint8_t* codes, const uint8_t* scales, int scale_row_shift, int row)
       : codes_(codes + row * StepCodeBytes(kFormat)) {
@@ -52,34 +54,29 @@ class StepWeights {
         scales_[i] = reinterpret_cast<const uint2*>(scales)[own_row >> scale_row_shift];
       }
       if constexpr (IsFp4(kFormat)) {
-        words_[i] = reinterpret_cast<const uint4*>(codes_)[32 * i + LaneIndex()];
+        const int chunk = Fp4Chunk(LaneIndex() / 4, LaneIndex() % 4 + 4 * i);
+        words_[i] = reinterpret_cast<const uint4*>(codes_)[chunk];
       }
     }
-    if (IsMx(kFormat)) large_scales_ = __any_sync(~0u, (scales_[0].x | scales_[1].x) & 0x80808080);
+    if (IsMx(kFormat))
+      others_ = reinterpret_cast<const uint2*>(scales)[row / 64 * 32 + LaneIndex()];
+  }
+
+  // Whether one multiply does, because the scales can carry 2^kCodeShift. NVFP4's always do, and
+  // MX's while they are below 2. The answer is the whole warpgroup's, since its warps must all
+  // run the very same wgmma instructions.
+  QMM_DEVICE bool usual() const {
+    return !IsMx(kFormat) || !__any_sync(~0u, (others_.x | others_.y) & 0x80808080);
   }
 
   // Makes the fragments of one half of the step, each of 16 columns.
+  template <bool kUsual>
   QMM_DEVICE void Widen(int half, uint32_t (&fragments)[4][4]) const {
-    if (IsMx(kFormat) && !large_scales_) [[likely]] {
-      return WidenWith<kCodeShift>(half, fragments);
-    }
-    WidenWith<0>(half, fragments);
-  }
-
- private:
-  // A code's bits in a BF16 are worth its value over 2^kCodeShift.
-  static constexpr int kCodeShift = IsFp4(kFormat) ? 126 : 120;
-
-  // One multiply does where the scale carries that power of two: always for NVFP4, and for MX while
-  // the scales are below 2.
-  template <int kScaleShift>
-  QMM_DEVICE void WidenWith(int half, uint32_t (&fragments)[4][4]) const {
+    constexpr int kScaleShift = IsMx(kFormat) && kUsual ? kCodeShift : 0;
     QMM_UNROLL
     for (int i = 0; i < 16; ++i) {
       const int index = 4 * half + i / 4;
-      uint32_t pair = IsFp4(kFormat)
-                          ? UnpackFp4Pair(reinterpret_cast<const uint32_t*>(words_)[index], i % 4)
-                          : Fp8Pair(index, i % 4);
+      uint32_t pair = IsFp4(kFormat) ? Fp4Pair(index, i % 4) : Fp8Pair(index, i % 4);
       if (!IsNvFp4(kFormat) && kScaleShift == 0) pair = Times(pair, PairOfPow2(kCodeShift));
       if constexpr (!HasFloatScales(kFormat)) {
         const int block = index * 16 / BlockCols(kFormat);
@@ -89,19 +86,26 @@ class StepWeights {
     }
   }
 
+ private:
+  // A code's bits in a BF16 are worth its value over 2^kCodeShift.
+  static constexpr int kCodeShift = IsFp4(kFormat) ? 126 : 120;
+
+  // These two give the bits of register `i` of fragment `index`.
+  QMM_DEVICE uint32_t Fp4Pair(int index, int i) const {
+    const uint32_t word = reinterpret_cast<const uint32_t*>(words_)[i / 2 * 4 + index / 2];
+    return UnpackFp4Pair(word, Fp4PairInWord(i % 2 * 8, index * 16));
+  }
   QMM_DEVICE uint32_t Fp8Pair(int index, int i) const {
     const int lane = LaneIndex();
     const uint8_t* chunk = codes_ + (lane / 4 + i % 2 * 8) * kStepK + (index ^ lane / 4) * 16;
     const uint32_t two = reinterpret_cast<const uint16_t*>(chunk)[i / 2 * 4 + lane % 4];
-    uint32_t pair;
-    asm("prmt.b32 %0, %1, 0, 0x9180;" : "=r"(pair) : "r"(two));  // extends each byte's sign
-    return pair << 4 & 0x87F087F0;
+    return Prmt(two, 0, 0x9180) << 4 & 0x87F087F0;  // the selector extends each byte's sign
   }
 
   const uint8_t* codes_;
   uint4 words_[2];
   uint2 scales_[2] = {};
-  bool large_scales_ = false;  // in any lane
+  uint2 others_ = {};  // MX scales: the warp's lanes have those of all the warpgroup's rows
 };
 
 }  // namespace qmm::cuda

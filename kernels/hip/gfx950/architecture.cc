@@ -22,7 +22,9 @@ class Gfx950Architecture final : public gpu::Architecture {
     return "gfx950 (MI350X or MI355X) for its FP4 and scaled MFMA";
   }
 
-  bool WidensActivations(FormatPair pair) const override { return StagesAsBF16(pair.activations); }
+  bool WidensActivations(const gpu::GemmShape& shape) const override {
+    return StagesAsBF16(shape.pair.activations);
+  }
   int DecodeRows(FormatPair /*pair*/) const override { return kDecodeRows; }
   int QuantizeBlocksWanted(const gpu::Device& device) const override {
     return device.compute_units;
@@ -43,7 +45,7 @@ class Gfx950Architecture final : public gpu::Architecture {
 
   absl::Status Gemm(gpu::NativeStream stream, const gpu::Device& device, gpu::Arena& scratch,
                     const gpu::GemmCall& call) const override {
-    const auto [pair, m, n, k] = call.shape;
+    const auto [pair, m, n, k, has_fold_scales] = call.shape;
     SplitK split = {.slices = call.decode ? DecodeSlices(pair.activations, n, k) : 1};
     if (split.slices > 1) {
       QMM_ASSIGN_OR_RETURN(split.partial_sums, scratch.Take<float>(split.Floats(call.shape)));

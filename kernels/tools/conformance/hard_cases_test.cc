@@ -82,6 +82,27 @@ TEST_F(HardCase, E8M0Ends) {
   EXPECT_TRUE(IsNan(reference::GetElement(got.view(), 1, 0)));
 }
 
+// A back end may fold MXFP4's scales into FP8 codes, but only while E4M3 holds the products. Each
+// row has every code under two scales, and then a block of zeros whose scale is far from both.
+TEST_F(HardCase, Mxfp4ScalesFarApartInARow) {
+  constexpr FormatPair kPair = {Format::kFp8Row, Format::kMxFp4};
+  SKIP_UNLESS_SERVED(kPair);
+  for (const int apart : {0, 11, 12, 15, 40}) {
+    HostMatrix weights = Constant(Format::kMxFp4, 20, 96, 0);
+    for (int row = 0; row < weights.rows; ++row) {
+      for (int col = 0; col < 64; ++col) {
+        reference::SetCode(weights.view(), row, col, (row + col + col / 16) % 16);
+      }
+      const int least = 70 + 3 * row;
+      weights.scales[3 * row + row % 2] = least;
+      weights.scales[3 * row + 1 - row % 2] = least + (row == 13 ? apart : apart % 12);
+      weights.scales[3 * row + 2] = row % 2 == 0 ? 0 : 200;
+    }
+    ASSERT_OK(CheckProduct(stream(), {Identity(Format::kFp8Row, 96)}, {weights}, Tolerance::kExact))
+        << "2^" << apart << " apart";
+  }
+}
+
 TEST_F(HardCase, AMaximumKeepsNan) {
   SKIP_UNLESS_SERVED(Format::kMxFp4);
   HostMatrix x = Filled(DType::kBF16, 1, 64, 1);
@@ -149,6 +170,21 @@ TEST_P(HardPair, OuterScalesApplyOneAtATime) {
     return operand;
   };
   ASSERT_OK(ProductIs(0x1p-124f, stream(), {tiny_256s(a_format_)}, tiny_256s(b_format_)));
+}
+
+// A few rows' block scales have no float32 product with the weights', although their sums do. The
+// rows beside them, in the same tile, must not notice.
+TEST_F(HardCase, BlockScalesWhoseProductOverflowsInSomeRows) {
+  constexpr FormatPair kPair = {Format::kFp8_1x128, Format::kFp8_128x128};
+  SKIP_UNLESS_SERVED(kPair);
+  constexpr int kBlocks = 9;
+  HostMatrix weights = Constant(kPair.weights, 40, 128 * kBlocks, 0x1p-9f);
+  for (int block = 0; block < kBlocks; ++block) SetScale(weights, block, 0x1p60f);
+  HostMatrix a = Constant(kPair.activations, 70, 128 * kBlocks, 0x1p-9f);
+  for (const int row : {3, 37, 69}) {
+    for (int block = 0; block < kBlocks; ++block) SetScale(a, row * kBlocks + block, 0x1p70f);
+  }
+  ASSERT_OK(CheckProduct(stream(), {a}, {weights}, Tolerance::kExact));
 }
 
 TEST_P(HardPair, LongAccumulator) {

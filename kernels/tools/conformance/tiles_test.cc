@@ -56,10 +56,10 @@ FOR_EVERY_PAIR(Tiles);
 TEST_P(Tiles, AllGiveTheSameBits) {
   if (settings.size != Size::kLarge) GTEST_SKIP() << "only at --size=large";
   const std::pair<int64_t, std::vector<int64_t>> layers[] = {
-      {1000, {65, 257, 385, 833, 1025, 1537, 2049}},
+      {1000, {65, 193, 257, 385, 833, 1025, 1537, 2049}},
       {4504, {65, 129, 193, 257, 513, 1537}},
-      {7000, {65, 129, 257, 513}},
-      {12400, {65}}};
+      {7000, {65, 129, 257, 449, 513, 1537, 1793, 3585}},
+      {12400, {65, 641}}};
   for (const auto& [n, heights] : layers) {
     ASSERT_OK_AND_ASSIGN(const auto weights, RandomWeights(n, 1100));
     ExpectSameBits(weights, {kPeriod, 16, 17, 64});
