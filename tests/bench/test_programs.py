@@ -109,6 +109,19 @@ def test_an_added_peer_is_judged_by_the_same_rule(micros, verdict):
     assert r"\<b\> \& a\|b" in render.table(report, "plot.svg")
 
 
+def test_the_strongest_peers_make_a_grid_of_pairs_and_heights():
+    def raced(label, *micros):
+        shapes = [{"shape": "1x1x1", "own": {"name": "qmm", "cost": 10, "work": 1}}] * len(micros)
+        return results.against({"label": label, "shapes": shapes}, "peers", "a peer", micros, 1)
+
+    rows = [raced("bf16:nvfp4 M=1", 5, 20), raced("bf16:nvfp4 M=16", 9), raced("a:b M=16", 12)]
+    table = render.table({"backend": "x", "device": "y", "rows": rows}, "plot.svg")
+    assert table.splitlines()[-2:] == [
+        "| bf16:nvfp4 | 1.00 (0.50) | 0.90 (0.90) |",
+        "| a:b |  | 1.20 (1.20) |",
+    ]
+
+
 def test_the_python_round_trip_is_timed_on_both_transports():
     flags = [f"--build={BUILD}", "--shape=tiny", "--rounds=1", "--seconds=0"]
     done = run(sys.executable, ROOT / "tests/bench/python_round_trip.py", *flags)

@@ -3,9 +3,9 @@
 
 usage: cpu_peers.py [--bandwidth] QMM_BENCH [FLAG...]     the flags go to qmm-bench
 
-The first table has one token of a layer beside the fastest plain read of memory. The two take turns
-in qmm-cpu-bandwidth, which a build with tests puts beside qmm-bench, so that each round has its own
-ratio on a machine whose bandwidth drifts. --bandwidth stops there. The second table needs PyTorch
+The first table has one token of a product or a layer beside the fastest plain read. The two take
+turns in qmm-cpu-bandwidth, which a build with tests puts beside qmm-bench, so that each round has
+its own ratio where bandwidth drifts. --bandwidth stops there. The second table needs PyTorch
 and 8 GB of memory. On all sides, calls rotate through more memory than the caches hold.
 """
 

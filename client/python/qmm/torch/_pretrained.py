@@ -1,6 +1,8 @@
 """Loads a transformers model less the layers that the server will run."""
 
+import ctypes
 import os
+import platform
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -258,4 +260,8 @@ def from_pretrained(
         **rest | kept,
     )
     loader.finish(model, report, strict).report()
+    # Checking the server's weights took buffers that decoding does not need.
+    client._regions.close_idle()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
     return model

@@ -63,6 +63,19 @@ def table_line(row: Row) -> str:
     return "| " + " | ".join(map(plain, cells)) + " |"
 
 
+def peers_grid(rows: list[Row]) -> list[str]:
+    """A line for each pair and a column for each M, with the mean ratio and the worst shape's."""
+    cells: dict[str, dict[str, str]] = {}
+    for row in rows:
+        pair, m = row["label"].split()
+        worst = min(shape["ratio"] or 0 for shape in row["shapes"])
+        cells.setdefault(pair, {})[m] = f"{row['ratio']:.2f} ({worst:.2f})"
+    columns = list(dict.fromkeys(m for line in cells.values() for m in line))
+    lines = [["Speed over the fastest open kernel", *columns], ["---", *["--:"] * len(columns)]]
+    lines += [[plain(pair), *(line.get(m, "") for m in columns)] for pair, line in cells.items()]
+    return ["| " + " | ".join(line) + " |" for line in lines]
+
+
 def table(report: Report, plot_file: str) -> str:
     peers = {p["name"] for row in report["rows"] for s in row["shapes"] for p in s["peers"]}
     libraries = sorted(name for name in peers if re.search(r"\d\.\d|BLAS", name))
@@ -72,11 +85,13 @@ def table(report: Report, plot_file: str) -> str:
         f"Libraries: {plain('; '.join(libraries)) or 'none'}.",
         "",
         f"![Speed over the peer's]({plot_file})",
-        "",
-        "| Row | Peer | qmm / peer for each shape, us | Ratio |",
-        "|---|---|---|--:|",
     ]
-    for title, rows in groups(report["rows"]).items():
+    raced = [row for row in report["rows"] if row["group"] == "peers" and row["ratio"]]
+    if raced:
+        lines += ["", *peers_grid(raced)]
+    if others := [row for row in report["rows"] if row not in raced]:
+        lines += ["", "| Row | Peer | qmm / peer for each shape, us | Ratio |", "|---|---|---|--:|"]
+    for title, rows in groups(others).items():
         lines += [f"| **{plain(title)}** | | | |", *map(table_line, rows)]
     return "\n".join(lines) + "\n"
 
