@@ -24,13 +24,13 @@ TEST(Sm80Tiles, TheChosenTileCanSplitKAsAsked) {
   }
 }
 
-TEST(Sm80Tiles, DecodeFillsALargeGpuAndPrefillTakesATallestTile) {
+TEST(Sm80Tiles, DecodeFillsALargeGpuAndPrefillTakesTheLargestTile) {
   for (const int n : {4096, 6144, 14336, 28672}) {
     const gpu::GemmShape decode = {kAnyPair, 16, n, 4096};
     const Tile& tile = kTiles[ChooseTile(decode, DecodeSplits(n), 132)];
     EXPECT_EQ(tile.rows, 16);
     EXPECT_GE(ParamsOf(decode, tile, DecodeSplits(n)).blocks(), 108) << n;
-    EXPECT_EQ(kTiles[ChooseTile({kAnyPair, 4096, n, 4096}, 1, 132)].rows, kTiles.back().rows) << n;
+    EXPECT_EQ(ChooseTile({kAnyPair, 4096, n, 4096}, 1, 132), kTiles.size() - 1) << n;
   }
 }
 

@@ -29,12 +29,11 @@ struct Tile {
   int step_cost;
 };
 
-inline constexpr std::array<Tile, 5> kTiles = {{
+inline constexpr std::array<Tile, 4> kTiles = {{
     {16, 1, 8, false, 3, 2, 90},
     {16, 4, 2, false, 6, 2, 260},
     {64, 4, 1, true, 4, 2, 560},
     {128, 4, 1, false, 4, 2, 960},
-    {128, 8, 1, false, 4, 1, 1900},
 }};
 
 // How many ranges of K a decode request sums apart. This follows from the weights' shape alone.

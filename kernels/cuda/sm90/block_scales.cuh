@@ -1,9 +1,9 @@
 // The float32 scales of FP8_1X128 activations and FP8_128X128 weights, on their way from device
 // memory to the FP8 kernel's partial sums.
 //
-// Producers copy them to shared memory, so that consumers never wait for
-// device memory. A row's scales are adjacent, so they are copied in rounds of four steps, and have
-// a ring of their own that is longer than the stages'.
+// Producers copy them to shared memory, so that consumers never wait for device memory. A row's
+// scales are adjacent, so several steps' are copied at once, to a ring that is longer than that of
+// the stages. Consumers take them in rounds of four steps.
 #pragma once
 
 #include <algorithm>
@@ -16,6 +16,9 @@
 namespace qmm::cuda {
 
 inline constexpr int kRoundSteps = 4;
+// The tensor cores of two warpgroups use nearly all of shared memory's bandwidth, and a copy costs
+// an access for each row, however many steps it has. So their copies are longer.
+inline constexpr int kLongCopySteps = 2 * kRoundSteps;
 
 // One step's scales for a tile of kM rows.
 template <int kM>
@@ -28,27 +31,27 @@ struct StepScales {
   alignas(16) float of_rows[kM];
   float of_weights[2];  // of the two blocks that a tile may span
   int round_is_usual;   // in a round's first step, if a producer has checked it
-  float padding[5];     // puts a round's steps in different banks
+  float padding;        // puts a copy's steps in different banks
 };
 
-// How many StepScales a ring of `stages` stages needs, if a round may be copied one round early.
-constexpr int ScaleRingSteps(int stages, int steps_per_stage) {
-  return (stages - 1) * steps_per_stage + 2 * kRoundSteps;
+// How many StepScales a ring of `stages` stages needs, when copies reach `lead` steps from the
+// start of the stage that is being loaded.
+constexpr int ScaleRingSteps(int stages, int steps_per_stage, int lead) {
+  return (stages - 1) * steps_per_stage + lead;
 }
 
-// Starts copying the round from `first_step`, to the ring from `slot` on. kThreads threads call it.
-// Past the matrices' edges, the last scales stand in.
-template <int kThreads, int kM, size_t kSlots, typename Scheduler>
-QMM_DEVICE void CopyRoundOfScales(const Scheduler& scheduler, const Tile<Scheduler::kSlices>& tile,
-                                  const typename Scheduler::Loader& loader, int first_step,
-                                  std::array<StepScales<kM>, kSlots>& ring, int slot,
-                                  uint32_t thread) {
+// Starts copying kCount steps from `first_step`, to the ring from `slot` on. kThreads threads call
+// it. Past the matrices' edges, the last scales stand in.
+template <int kCount, int kThreads, int kM, size_t kSlots, typename Scheduler>
+QMM_DEVICE void CopyScales(const Scheduler& scheduler, const Tile<Scheduler::kSlices>& tile,
+                           const typename Scheduler::Loader& loader, int first_step,
+                           std::array<StepScales<kM>, kSlots>& ring, int slot, uint32_t thread) {
   constexpr int kSlices = Scheduler::kSlices;
-  const int step = first_step + thread % kRoundSteps;
+  const int step = first_step + thread % kCount;
   if (step >= tile.end_step) return;
-  slot += thread % kRoundSteps;
+  slot += thread % kCount;
   StepScales<kM>& to = ring[slot < kSlots ? slot : slot - kSlots];
-  const int first = thread / kRoundSteps;
+  const int first = thread / kCount;
   if (first < 2) {
     const WeightsSlice slice = first == 0 ? tile.slices[0] : tile.slices[kSlices - 1];
     const int block = min(slice.row / 128 + first / kSlices, (scheduler.n - 1) / 128);
@@ -57,10 +60,10 @@ QMM_DEVICE void CopyRoundOfScales(const Scheduler& scheduler, const Tile<Schedul
   }
   const char* of_step = static_cast<const char*>(scheduler.a.block_scales) + step * sizeof(float);
   int first_row = StepScales<kM>::RowAt(first);
-  // Otherwise the compiler keeps every row's number from round to round, for which it lacks room.
+  // Otherwise the compiler keeps every row's number from copy to copy, for which it lacks room.
   asm volatile("" : "+r"(first_row), "+l"(of_step));
   QMM_UNROLL
-  for (int i = 0; i < kM; i += kThreads / kRoundSteps) {
+  for (int i = 0; i < kM; i += kThreads / kCount) {
     const uint64_t offset = loader.ScalesOffset(first_row, StepScales<kM>::RowAt(i));
     CpAsync4(&to.of_rows[first + i], reinterpret_cast<const float*>(of_step + offset));
   }
@@ -98,7 +101,7 @@ class StepFactors {
     uint32_t greatest = 0;
     QMM_UNROLL
     for (int i = 0; i < kRows / kWords; i += 8) {
-      const Vector vector = vectors[i + LaneIndex() / 4];
+      const Vector vector = vectors[i + LaneIndex() / 4 % 2 * 4 + LaneIndex() / 8];
       QMM_UNROLL
       for (const uint32_t bits : vector.word) {
         least = min(least, bits);

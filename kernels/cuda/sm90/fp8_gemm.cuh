@@ -40,10 +40,11 @@ struct Fp8Config {
   using Output = uint16_t[kM / kSlabs / 16][16 * kN];  // for each warp that has rows
   using Columns = float2[kWarpgroups][kN];             // scale and bias
   static constexpr int kStepScaleBytes = kBlockScaled ? sizeof(StepScales<kM>) : 0;
+  static constexpr int kScaleLead = kWarpgroups == 2 ? 2 * kLongCopySteps : kRoundSteps;
   static constexpr int kStages = (SharedBytesPerBlock(kBlocks) - sizeof(Output) - sizeof(Columns) -
-                                  256 - ScaleRingSteps(0, kSteps) * kStepScaleBytes) /
+                                  256 - ScaleRingSteps(0, kSteps, kScaleLead) * kStepScaleBytes) /
                                  (sizeof(Stage) + kSteps * kStepScaleBytes);
-  static constexpr int kScaleSlots = ScaleRingSteps(kStages, kSteps);
+  static constexpr int kScaleSlots = ScaleRingSteps(kStages, kSteps, kScaleLead);
   static_assert(sizeof(RingBarriers<kStages>) <= 256);
 
   struct Shared {

@@ -148,23 +148,26 @@ QMM_DEVICE void LoadActivations(const Scheduler& scheduler, typename C::Shared& 
     for (int step = tile.first_step; step < tile.end_step; step += C::kSteps, at.Advance()) {
       Mbarrier& full = shared.ring.Acquire(at);
       if constexpr (kScales) {
-        const auto copy = [&](int ahead) {
-          CopyRoundOfScales<(kGathers ? Scheduler::kLoaderThreads : 32)>(
-              scheduler, tile, loader, step + ahead, shared.scales, scale_slot + ahead, thread);
-        };
-        if constexpr (!kProducerChecksScales<C, Scheduler>) {
-          if (step % kRoundSteps == 0) copy(0);
-          if (!kGathers) full.ArriveAfterCpAsync();
-        } else if (step % kRoundSteps == 0) {
+        if constexpr (kProducerChecksScales<C, Scheduler>) {
+          const auto copy = [&](int ahead) {
+            CopyScales<kLongCopySteps, 32>(scheduler, tile, loader, step + ahead, shared.scales,
+                                           scale_slot + ahead, thread);
+          };
           if (step == 0) copy(0);
-          CpAsyncWaitAll();
+          if (step % kLongCopySteps == 0) CpAsyncWaitAll();
           __syncwarp();
-          const bool usual = C::template RoundIsUsual<1, C::kM>(shared, scale_slot, 0);
-          if (thread == 0) shared.scales[scale_slot].round_is_usual = usual;
-          full.Arrive();
-          copy(kRoundSteps);
+          if (step % kRoundSteps == 0) {
+            const bool usual = C::template RoundIsUsual<1, C::kM>(shared, scale_slot, 0);
+            if (thread == 0) shared.scales[scale_slot].round_is_usual = usual;
+          }
+          if (thread == 0) full.Arrive();
+          if (step % kLongCopySteps == 0) copy(kLongCopySteps);
         } else {
-          full.Arrive();
+          if (step % kRoundSteps == 0) {
+            CopyScales<kRoundSteps, (kGathers ? Scheduler::kLoaderThreads : 32)>(
+                scheduler, tile, loader, step, shared.scales, scale_slot, thread);
+          }
+          if (!kGathers) full.ArriveAfterCpAsync();
         }
         scale_slot = C::NextScaleSlot(scale_slot);
       }
@@ -204,7 +207,9 @@ void GemmKernel(QMM_PARAMS(Params) params) {
   auto& shared = DynamicShared<typename C::Shared>();
   const int warp = WarpIndex();
   if (threadIdx.x < C::kStages) {
-    const int scale_threads = kCopiers == kTmaWarp || kCopiers == kOwnWarp ? 32 : 0;
+    const int scale_threads = kProducerChecksScales<C, Scheduler>            ? 1
+                              : kCopiers == kTmaWarp || kCopiers == kOwnWarp ? 32
+                                                                             : 0;
     shared.ring.full[threadIdx.x].Init(1 + Scheduler::kLoaderThreads + scale_threads);
     shared.ring.empty[threadIdx.x].Init(C::kWarps * kMulticast);
     FenceMbarrierInit();
