@@ -1,5 +1,6 @@
 """A client's channel: whether it has one, opening it, and lending its slots to calls."""
 
+import logging
 import math
 import platform
 import sys
@@ -127,8 +128,6 @@ class ChannelKeeper:
         self.current: Channel | None = None  # it may have ended
         self.refusal: Error = NoChannelError(grpc.StatusCode.FAILED_PRECONDITION, ruled_out)
         self.server_gpu = ""  # the model's name, if the server is on an NVIDIA GPU
-        # By the GPU that mapped them in vain. Unmapping one would ruin the capture of a graph.
-        self._on_other_gpus: dict[Any, Region] = {}
         self._ruled_out = ruled_out
         self._declined_until = math.inf if ruled_out else 0.0
         self._opening: Future[None] | None = None
@@ -172,16 +171,17 @@ class ChannelKeeper:
 
     def open_on_gpu(self, gpu: Any, size: int) -> Region | None:
         """Memory for such a channel's tensors, if the server is on `gpu` and can share some."""
-        if gpu in self._on_other_gpus or not _gpu.may_be_shared(self.server_gpu, gpu):
+        if not _gpu.may_be_shared(self.server_gpu, gpu):
             return None
         try:
             region = Region(self._connection, self._address, gpu, size, RETRY_SECONDS)
-        except (Error, OSError, StopIteration):
-            return None
-        if region.memory.device == gpu:
-            return region
-        region.end()
-        self._on_other_gpus[gpu] = region
+            if region.memory.device == gpu:
+                return region
+            region.close()
+            why = "the server is on another GPU"
+        except (Error, OSError, StopIteration) as error:
+            why = str(error)
+        logging.getLogger("qmm").info("a GPU's calls pass tensors through host memory: %s", why)
         return None
 
     def close(self) -> None:

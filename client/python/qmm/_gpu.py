@@ -8,6 +8,7 @@ import ctypes
 import functools
 import logging
 import sys
+import weakref
 from collections.abc import Iterator
 from ctypes import byref, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any, NamedTuple
@@ -67,7 +68,7 @@ class Memory:
 
 
 @contextlib.contextmanager
-def despite_captures() -> Iterator[None]:
+def _despite_captures() -> Iterator[None]:
     """Allows this thread the calls that a graph's capture forbids because it cannot record them."""
     mode = c_int(_CAPTURE_MODE_RELAXED)
     call("cuThreadExchangeStreamCaptureMode", byref(mode))
@@ -80,7 +81,7 @@ def despite_captures() -> Iterator[None]:
 def pin(memory: NDArray[np.uint8]) -> Any:
     """A tensor on the GPU that is this host memory. It is valid until `unpin`."""
     host, device = c_void_p(memory.ctypes.data), c_void_p()
-    with despite_captures():
+    with _despite_captures():
         call("cuMemHostRegister_v2", host, c_size_t(memory.size), _REGISTER_DEVICE_MAP)
         call("cuMemHostGetDevicePointer_v2", byref(device), host, 0)
         torch = sys.modules["torch"]
@@ -92,8 +93,43 @@ def pin(memory: NDArray[np.uint8]) -> Any:
 
 
 def unpin(memory: NDArray[np.uint8]) -> None:
-    with despite_captures():
+    with _despite_captures():
         call("cuMemHostUnregister", c_void_p(memory.ctypes.data))
+
+
+class _IpcHandle(ctypes.Structure):
+    _fields_ = (("bytes", ctypes.c_ubyte * 64),)
+
+
+_unused_mappings: list[tuple[Any, c_void_p]] = []  # each with its device
+
+
+def map_exported(handle: bytes, size: int, device: Any) -> Any:
+    """A tensor that is another process's GPU memory. It is unmapped after its last view goes."""
+    torch, pointer, lazy_peer_access = sys.modules["torch"], c_void_p(), c_uint32(1)
+    exported = _IpcHandle.from_buffer_copy(handle)
+    with torch.cuda.device(device):
+        unmap_unused()
+        with _despite_captures():
+            call("cuIpcOpenMemHandle_v2", byref(pointer), exported, lazy_peer_access)
+    memory = Memory(pointer.value or 0, size)
+    weakref.finalize(memory, unmap_unused, (device, pointer)).atexit = False
+    with torch.inference_mode(False):  # or no call outside that mode could write here
+        return torch.as_tensor(memory)
+
+
+def unmap_unused(*more: tuple[Any, c_void_p]) -> None:
+    """Unmapping waits for the GPU, which would ruin a capture. So then it is put off."""
+    _unused_mappings.extend(more)
+    if is_capturing():  # Asking also makes the context current in this thread.
+        return
+    cuda = sys.modules["torch"].cuda
+    with contextlib.suppress(IndexError):
+        while True:
+            device, pointer = _unused_mappings.pop()
+            with cuda.device(device):
+                cuda.synchronize()
+                call("cuIpcCloseMemHandle", pointer)
 
 
 def write_word(stream: int, address: int, value: int) -> None:

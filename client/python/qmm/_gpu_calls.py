@@ -13,7 +13,7 @@ from qmm import _arrays, _gpu, _steps, _watchdog
 from qmm._arrays import Spec
 from qmm._channel import ChannelKeeper
 from qmm._dispatcher import Computation, Dispatcher
-from qmm._gpu_slot import SMALLEST_REGION, GpuSlot, PreparedGpuCall, Rehearsal
+from qmm._gpu_slot import GpuSlot, PreparedGpuCall, Rehearsal
 from qmm._prepared import Signature, is_constant
 from qmm._rpc import out_of_time
 from qmm._types import QuantizedTensor
@@ -164,9 +164,8 @@ class GpuCalls:
             }
             self._slots = {other: owned for other, owned in kept.items() if owned}
         if slot is None:
-            size = rehearsal.region_bytes
-            tensors = self._channels.open_on_gpu(owner[0].device, size)
-            region = self._channels.open_for_gpu(SMALLEST_REGION if tensors else size)
+            region = self._channels.open_for_gpu(rehearsal.region_bytes)
+            tensors = self._channels.open_on_gpu(owner[0].device, region.size)
             slot = GpuSlot(region, tensors or region, owner[0], self._max_attempts, self.failures)
         slot.assign(owner[0], capture)
         with self._lock:

@@ -24,7 +24,7 @@ from qmm._wire import Message
 _SLOT = _slot.HEADER_BYTES
 _TIMEOUT, _STATE, _ABANDONED, _SUCCESSES = _SLOT, _SLOT + 16, _SLOT + 20, _SLOT + 24
 _REQUESTS, _TENSORS = _SLOT + _slot.SLOT_BYTES, 256 << 10
-SMALLEST_REGION = 2 << 20  # the server counts no less
+_SMALLEST_REGION = 2 << 20  # the server counts no less
 
 _SUCCEEDED, _FAILED = 1, 2
 _SUCCEEDED_OR_ABANDONED = 1 | 1 << 32
@@ -45,7 +45,7 @@ class Rehearsal(NamedTuple):
 
     @property
     def region_bytes(self) -> int:
-        return max(1 << (_TENSORS + self.tensor_bytes - 1).bit_length(), SMALLEST_REGION)
+        return max(1 << (_TENSORS + self.tensor_bytes - 1).bit_length(), _SMALLEST_REGION)
 
 
 class PreparedGpuCall(NamedTuple):
@@ -210,7 +210,6 @@ class GpuSlot:
             with sys.modules["torch"].cuda.device(self.stream.device):
                 _gpu.unpin(self.region.memory)
             if self._tensors is not self.region:
-                # Unmapping waits for the GPU, so it must not be left to a collection in a capture.
                 self.calls, self._tensor_memory = {}, None
                 self._tensors.close()
 

@@ -1,7 +1,6 @@
 """Memory shared with a server on this host, and a pool of it."""
 
 import contextlib
-import ctypes
 import mmap
 import os
 import socket
@@ -44,30 +43,10 @@ def _map_host(reply: Message, size: int, address: Address, timeout: float) -> Ra
         os.close(descriptors[0])
 
 
-class _IpcHandle(ctypes.Structure):
-    _fields_ = (("bytes", ctypes.c_ubyte * 64),)
-
-
 def _map_device(reply: Message, size: int, device: Any) -> Raw:
-    """The server's GPU memory. It is unmapped with the last tensor on it."""
-    torch = sys.modules["torch"]
     if reply.device_runtime != _gpu.runtime():
         raise OSError(f"this PyTorch cannot map {reply.device_runtime} memory")
-
-    def on_device(name: str, *arguments: Any) -> None:
-        with torch.cuda.device(device):
-            if not _gpu.is_capturing():
-                torch.cuda.synchronize()  # which also makes the context current in this thread
-            with _gpu.despite_captures():
-                _gpu.call(name, *arguments)
-
-    pointer, lazy_peer_access = ctypes.c_void_p(), ctypes.c_uint(1)
-    handle = _IpcHandle.from_buffer_copy(reply.ipc_handle)
-    on_device("cuIpcOpenMemHandle_v2", ctypes.byref(pointer), handle, lazy_peer_access)
-    memory = _gpu.Memory(pointer.value or 0, size)
-    weakref.finalize(memory, on_device, "cuIpcCloseMemHandle", pointer).atexit = False
-    with torch.inference_mode(False):  # or no call outside that mode could write here
-        return torch.as_tensor(memory)
+    return _gpu.map_exported(reply.ipc_handle, size, device)
 
 
 class Region:

@@ -127,3 +127,4 @@ def tidy() -> None:
     for slot in WATCHDOG.inspect():
         if slot.is_spent() and not _gpu.is_capturing():
             slot.release()
+            _gpu.unmap_unused()

@@ -138,6 +138,7 @@ class StandInGpu:
 
     def __init__(self, runtime, monkeypatch):
         self.stream, self.captures_waits, self.pinned = Stream(), True, set()
+        self.mapped = set()
         self._streams = {self.stream.cuda_stream: self.stream}
         self._mode, self._destructors, self._nodes = 0, {}, (c_void_p * 1)()
         library = self._library(runtime)
@@ -189,6 +190,7 @@ class StandInGpu:
                 return real(data, *args, **kwargs)
             described = data.__cuda_array_interface__
             memory = (ctypes.c_char * described["shape"][0]).from_address(described["data"][0])
+            memory.owner = data  # as a real tensor keeps it
             return OnGpu(torch.frombuffer(memory, dtype=torch.uint8))
 
         return as_tensor
@@ -200,6 +202,8 @@ class StandInGpu:
         info = [POINTER(c_int), POINTER(c_uint64), address, address, POINTER(c_size_t)]
         functions = {
             "cuGraphRetainUserObject": (self._retain, c_void_p, c_void_p, c_uint, c_uint),
+            "cuIpcCloseMemHandle": (self._unmap, c_void_p),
+            "cuIpcOpenMemHandle_v2": (self._map, address, _gpu._IpcHandle, c_uint),
             "cuMemHostGetDevicePointer_v2": (self._device_pointer, address, c_void_p, c_uint),
             "cuMemHostRegister_v2": (self._register, c_void_p, c_size_t, c_uint),
             "cuMemHostUnregister": (self.pinned.remove, c_void_p),
@@ -225,6 +229,19 @@ class StandInGpu:
             return UNSUPPORTED_IN_CAPTURE
         self.pinned.add(host)
         return flags != 2
+
+    def _map(self, pointer, handle, flags):
+        """The handle is the address."""
+        if self.stream.graph and self._mode != RELAXED:
+            return UNSUPPORTED_IN_CAPTURE
+        pointer[0] = int.from_bytes(bytes(handle.bytes), "little")
+        self.mapped.add(pointer[0])
+        return flags != 1
+
+    def _unmap(self, address):
+        if self.stream.graph:
+            return UNSUPPORTED_IN_CAPTURE
+        return self.mapped.remove(address)
 
     def _device_pointer(self, pointer, host, flags):
         pointer[0] = host

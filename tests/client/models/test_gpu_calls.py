@@ -127,6 +127,61 @@ def test_tensors_stay_on_a_gpu_that_the_server_shares(gpu, server, client):
     assert (slot._tensors.gpu is not None) == (client.server_info().backend == "cuda")
 
 
+@pytest.fixture
+def shared_gpu(gpu, monkeypatch):
+    """A stand-in that the server seems to share: its device regions are host ones in disguise."""
+    if REAL:
+        pytest.skip("needs a stand-in")
+    regions = []
+
+    def region(connection, address, device, *arguments):
+        opened = qmm._regions.Region(connection, address, None, *arguments)
+        if device is not None:
+            regions.append(opened.memory)
+            handle = opened.memory.ctypes.data.to_bytes(64, "little")
+            opened.memory = qmm._gpu.map_exported(handle, opened.size, device)
+        return opened
+
+    monkeypatch.setattr(qmm._channel, "Region", region)
+    monkeypatch.setattr(qmm._gpu, "may_be_shared", lambda *_: True)
+    monkeypatch.setattr(qmm._gpu, "warn_unless_mps", lambda *_: None)
+    return gpu
+
+
+def test_device_memory_is_mapped_in_a_capture_but_never_unmapped_in_one(shared_gpu, server, client):
+    gpu, x = shared_gpu, torch.randn(3, 64)
+    on_gpu, expected = gpu.put(x), client.gemm(x, "up0")
+    with qmm.Client(server.address) as earlier:
+        held = [earlier.submit_gemm(on_gpu, "up0")]
+        assert_same([held[0].wait()], [expected])
+    [stale] = gpu.mapped
+
+    def work():
+        held.clear()
+        gc.collect()
+        return client.gemm(on_gpu, "up0")
+
+    graph, y = gpu.capture(work)
+    graph.replay()
+    assert_same([y], [expected])
+    assert len(gpu.mapped - {stale}) == 1
+    del graph
+    gc.collect()
+    client.close()
+    assert not gpu.mapped
+
+
+def test_tensors_take_the_channel_when_device_memory_has_no_room(shared_gpu, start_server, caplog):
+    caplog.set_level("INFO", "qmm")
+    server = start_server("--allow_shared_memory", f"--max_region_bytes={6 << 20}")
+    with qmm.Client(server.address) as client:
+        client.put_weights("w", torch.randn(64, 64), "fp8_row")
+        x = torch.randn(3, 64)
+        y = client.submit_gemm(shared_gpu.put(x), "w").wait()
+        assert_same([y], [client.gemm(x, "w")])
+    assert "through host memory" in caplog.text
+
+
 @pytest.mark.parametrize("rows", [0, 1, 20000])
 def test_calls_of_any_size_survive_closing(gpu, client, rows):
     x = torch.randn(rows, 64)
