@@ -1,7 +1,5 @@
 #include "server/server.h"
 
-#include <malloc.h>
-
 #include <algorithm>
 #include <cerrno>
 #include <cstdio>
@@ -16,6 +14,7 @@
 #include "kernels/base/status_macros.h"
 #include "proto/transport/address.h"
 #include "server/base/errors.h"
+#include "server/grpc/tuning.h"
 #include "server/preload.h"
 #include "server/telemetry/log.h"
 
@@ -74,6 +73,18 @@ void Server::Tidy() {
     UpdateHealth();
   }
   engine_->Trim(Clock::now());
+  TrimHeap(Clock::now());
+}
+
+// A burst of uploads or large calls leaves its buffers' pages with malloc. They go back to the
+// system unless such calls are still arriving, and would only fault them in again.
+void Server::TrimHeap(TimePoint now) {
+  constexpr std::chrono::seconds kPeriod(5);
+  constexpr uint64_t kBusyBytes = 16 << 20;  // of tensors in messages, in one period
+  if (now - heap_checked_ < kPeriod) return;
+  heap_checked_ = now;
+  const uint64_t total = engine_->pinned.total_leased_bytes();
+  if (total - std::exchange(leased_when_checked_, total) < kBusyBytes) ReturnFreePages();
 }
 
 void Server::SetUnready() {
@@ -111,9 +122,7 @@ absl::Status Server::StartEngine() {
   engine_.emplace(backend, config_.limits);
   QMM_RETURN_IF_ERROR(
       Prefixed("--weights: ", Preload(*engine_, config_.weights, config_.weights_options)));
-#ifdef __GLIBC__
-  malloc_trim(0);  // the pages of loading are not the ones worth keeping
-#endif
+  ReturnFreePages();  // those of loading are not the ones worth keeping
   telemetry_ = Telemetry::Create(*engine_, backend_.name, config_.slow_call);
   api_.emplace(Api{*engine_, *plugins_, *telemetry_, backend_.name});
   channels_.emplace(*api_, config_.spin.value_or(ChannelTable::kDefaultSpin));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <cstdint>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -40,11 +41,14 @@ class Server {
   absl::Status WriteAddressFile(const std::string& metrics_address) const;
   void OnFault(const absl::Status& cause);
   void UpdateHealth();
+  void TrimHeap(TimePoint now);
 
   Config config_;
   std::atomic<bool> failed_ = false;
   std::atomic<bool> stopping_ = false;
   std::atomic<bool> deaf_ = false;  // a port accepts no connections
+  TimePoint heap_checked_;          // only TrimHeap uses these two
+  uint64_t leased_when_checked_ = 0;
   // In the order of their construction; each uses those above it.
   std::unique_ptr<PluginRegistry> plugins_;
   StartedBackend backend_;

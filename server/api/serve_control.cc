@@ -154,9 +154,10 @@ absl::StatusOr<Reply> OpenRegion(const Api& api, const Rope& bytes, bool local) 
     return absl::UnimplementedError("kind: this back end has no device memory to share");
   }
   QMM_RETURN_IF_ERROR(api.engine.scheduler->status());
-  QMM_ASSIGN_OR_RETURN(
-      const std::shared_ptr<Region> region,
-      api.engine.regions.Open(device ? Memory::kDevice : Memory::kPinned, request.size()));
+  const bool populate = request.channel_slots() == 0;  // most of a channel's slots are never used
+  QMM_ASSIGN_OR_RETURN(const std::shared_ptr<Region> region,
+                       api.engine.regions.Open(device ? Memory::kDevice : Memory::kPinned,
+                                               request.size(), populate));
   return DescribeRegion(api, region, request);
 }
 

@@ -30,6 +30,8 @@ absl::StatusOr<Quota::Share> AdmitUpload(Quota& quota, int64_t bytes, int64_t al
 absl::StatusOr<Lease> MapUpload(int64_t bytes) {
   void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (data == MAP_FAILED) return absl::ErrnoToStatus(errno, "allocating the upload");
+  // Small pages fault so slowly that messages pile up in gRPC's buffers. A refusal is harmless.
+  madvise(data, bytes, MADV_HUGEPAGE);
   return Lease(static_cast<std::byte*>(data), [bytes](std::byte* p) { munmap(p, bytes); });
 }
 

@@ -29,6 +29,12 @@ void KeepMallocPages() {
 #endif
 }
 
+void ReturnFreePages() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
+}
+
 void TuneTransport(grpc::ServerBuilder& builder, const TransportLimits& limits) {
   // Debian's Abseil checks lock order by default, under one global lock, on each of gRPC's mutexes.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);

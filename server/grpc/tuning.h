@@ -29,6 +29,8 @@ NetworkThreads DefaultNetworkThreads(bool kernels_on_cpu);
 // Stops malloc from returning the pages of gRPC's large buffers to the system after every call,
 // only to fault them in again for the next. Call it first in main.
 void KeepMallocPages();
+// Returns them after all, except for those at the end of a thread's heap, which glibc keeps.
+void ReturnFreePages();
 
 void TuneTransport(grpc::ServerBuilder& builder, const TransportLimits& limits);
 

@@ -52,6 +52,7 @@ absl::StatusOr<Lease> BufferPool::TryAcquire(int64_t bytes, Priority priority) {
     const std::optional<int64_t> offset = chunk.ranges.Allocate(bytes);
     if (!offset) continue;
     leased_ += bytes;
+    total_leased_ += bytes;
     SetAccessible(chunk.data + *offset, bytes, true);
     return Lease(chunk.data + *offset,
                  [this, &chunk, offset, bytes](std::byte*) { Release(chunk, *offset, bytes); });
@@ -72,6 +73,11 @@ int64_t BufferPool::leased_bytes() {
 int64_t BufferPool::pooled_bytes() {
   const std::lock_guard lock(mutex_);
   return pooled_;
+}
+
+uint64_t BufferPool::total_leased_bytes() {
+  const std::lock_guard lock(mutex_);
+  return total_leased_;
 }
 
 absl::Status BufferPool::Grow(int64_t bytes) {

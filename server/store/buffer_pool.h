@@ -40,6 +40,7 @@ class BufferPool {
 
   int64_t leased_bytes();
   int64_t pooled_bytes();
+  uint64_t total_leased_bytes();  // ended leases too
 
  private:
   struct Chunk {
@@ -64,6 +65,7 @@ class BufferPool {
   std::list<Chunk> chunks_;
   int64_t leased_ = 0;
   int64_t pooled_ = 0;
+  uint64_t total_leased_ = 0;
 };
 
 }  // namespace qmm::server

@@ -39,13 +39,14 @@ Region::~Region() {
   if (fd_ >= 0) close(fd_);
 }
 
-absl::Status Region::MapHost(int64_t bytes) {
+absl::Status Region::MapHost(int64_t bytes, bool populate) {
   fd_ = memfd_create("qmm-region", MFD_CLOEXEC | MFD_ALLOW_SEALING);
   if (fd_ < 0 || ftruncate(fd_, bytes) != 0 ||
       fcntl(fd_, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
     return absl::ErrnoToStatus(errno, "creating shared memory");
   }
-  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, fd_, 0);
+  const int flags = MAP_SHARED | (populate ? MAP_POPULATE : 0);
+  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, fd_, 0);
   if (data == MAP_FAILED) return absl::ErrnoToStatus(errno, "mapping shared memory");
   buffer_.data = data;
   mapped_bytes_ = bytes;
@@ -67,7 +68,8 @@ absl::Status Region::AllocateDevice(Stream& stream, int64_t bytes) {
   return Synchronized(stream, status);
 }
 
-absl::StatusOr<std::shared_ptr<Region>> RegionTable::Open(Memory memory, uint64_t size) {
+absl::StatusOr<std::shared_ptr<Region>> RegionTable::Open(Memory memory, uint64_t size,
+                                                          bool populate) {
   Quota::Share share;
   if (std::cmp_less_equal(size, quota_.limit())) share = quota_.Take(RoundUp(size, kGranule));
   if (!share) {
@@ -84,7 +86,7 @@ absl::StatusOr<std::shared_ptr<Region>> RegionTable::Open(Memory memory, uint64_
     }
     QMM_RETURN_IF_ERROR(region->AllocateDevice(*stream_, RoundUp(size, kGranule)));
   } else {
-    QMM_RETURN_IF_ERROR(region->MapHost(RoundUp(size, getpagesize())));
+    QMM_RETURN_IF_ERROR(region->MapHost(RoundUp(size, getpagesize()), populate));
   }
   const std::string handle = region->handle();
   const std::lock_guard lock(mutex_);

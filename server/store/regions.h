@@ -37,7 +37,7 @@ class Region {
   friend class RegionTable;
 
   Region(Backend& backend, int64_t size, Quota::Share share);
-  absl::Status MapHost(int64_t bytes);
+  absl::Status MapHost(int64_t bytes, bool populate);
   absl::Status AllocateDevice(Stream& stream, int64_t bytes);
 
   Backend& backend_;
@@ -57,8 +57,9 @@ class RegionTable {
   RegionTable(Backend& backend, Executor& reclaimer, int64_t max_bytes)
       : backend_(backend), reclaimer_(reclaimer), quota_(max_bytes) {}
 
-  // Adds a region of zeros in kPinned or kDevice memory. It may wait for the device.
-  absl::StatusOr<std::shared_ptr<Region>> Open(Memory memory, uint64_t size);
+  // Adds a region of zeros in kPinned or kDevice memory. It may wait for the device. With
+  // `populate`, host pages are allocated now and not by the first calls that touch them.
+  absl::StatusOr<std::shared_ptr<Region>> Open(Memory memory, uint64_t size, bool populate = true);
   // The memory goes when the calls that found the region have finished.
   void Remove(const std::string& handle);
   // Null if there is none.
