@@ -260,8 +260,6 @@ def from_pretrained(
         **rest | kept,
     )
     loader.finish(model, report, strict).report()
-    # Checking the server's weights took buffers that decoding does not need.
-    client._regions.close_idle()
     if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+        ctypes.CDLL(None).malloc_trim(0)  # decoding does not need the buffers of the checks
     return model

@@ -83,6 +83,11 @@ class StoredWeights:
 
     def load(self, client: Client) -> None:
         """Checks what the server has before it uploads anything."""
+        # The checks leave regions and prepared calls in a client, which decoding would never use.
+        with _forgetful(client) as temporary:
+            self._load(temporary)
+
+    def _load(self, client: Client) -> None:
         dense = {name: each for name, each in self._selected.items() if each[0]}
         attached = {name: self._held[name] for name in dense if name in self._held}
         for name, info in attached.items():
@@ -101,18 +106,17 @@ class StoredWeights:
             warnings.warn(
                 f"format={self._format!r} does not apply to the matrices that the server has"
                 f" already ({_by_formats(other)}); pass format=None, or for a second copy a prefix",
-                stacklevel=4,
+                stacklevel=5,
             )
         self.infos |= attached
         if len(dense) < len(self._selected):
             self._checkpoint.put_quantized(client, self.prefix)
             listed = {info.name: info for info in client.list_weights()}
             self.infos |= {name: listed[name] for name in self._selected.keys() - dense.keys()}
-        with _forgetful(client) as uploader:
-            for name, (matrix, format) in dense.items():
-                if matrix and format and name not in attached:
-                    self._schemes[name], activations = format, default_activations(format)
-                    self.infos[name] = _upload(uploader, name, matrix, format, activations)
+        for name, (matrix, format) in dense.items():
+            if matrix and format and name not in attached:
+                self._schemes[name], activations = format, default_activations(format)
+                self.infos[name] = _upload(client, name, matrix, format, activations)
         old = _by_formats(info for name, info in self.infos.items() if name in self._held)
         new = _by_formats(info for name, info in self.infos.items() if name not in self._held)
         print(f"qmm: matrices found on the server: {old}; uploaded: {new}", file=sys.stderr)
