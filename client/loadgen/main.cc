@@ -101,7 +101,7 @@ absl::Status Run(Client& client, const Settings& settings, Results& results) {
   for (const Operation& operation : workload->operations()) {
     results.operations.push_back(operation.name);
   }
-  Print(IntroductionText(results));
+  Print(IntroductionText(results) + ScopeText(settings.mix));
   const auto measure = [&](Load load) -> const Point& {
     const Point& point = results.points.emplace_back(Measure(*workload, settings, load));
     Print(PointText(results, point));

@@ -26,6 +26,7 @@ std::string SearchText(const Results& results);
 
 // For a terminal.
 std::string IntroductionText(const Results& results);
+std::string ScopeText(const Mix& mix);  // how much of its model each preset covers
 std::string PointText(const Results& results, const Point& point);
 std::string SummaryText(const Results& results);
 

@@ -101,6 +101,21 @@ std::string IntroductionText(const Results& results) {
       "\n");
 }
 
+std::string ScopeText(const Mix& mix) {
+  std::string text;
+  for (const Preset& preset : mix.presets) {
+    absl::StrAppendFormat(&text, "a request of %s is ", preset.name);
+    if (mix.layers) {
+      absl::StrAppendFormat(&text, "%d of its %d blocks; --layers=all makes it the whole model\n",
+                            *mix.layers, preset.model->layers);
+    } else {
+      absl::StrAppendFormat(&text, "%d %s through the whole model\n", preset.tokens,
+                            preset.tokens == 1 ? "token" : "tokens");
+    }
+  }
+  return text;
+}
+
 std::string PointText(const Results& results, const Point& point) {
   std::string text =
       absl::StrFormat("\n%s, measured over %.1f s\n", LoadText(point.load), point.seconds);

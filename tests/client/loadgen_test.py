@@ -88,6 +88,7 @@ class LoadgenTest(unittest.TestCase):
             [point] = self.load(server, *flags, "--transport=shm", "--verify_budget=1")["points"]
         self.assertEqual(point["calls"], 12 * point["requests"])
         self.assertEqual(point["batch"]["mean_rows"] % 2, 0)
+        self.assertIn("3 of its 30 blocks", self.output)
 
     def test_the_channel_carries_more_callers_than_it_has_slots(self):
         for blocking in ("--blocking=false", "--blocking"):
@@ -129,6 +130,7 @@ class LoadgenTest(unittest.TestCase):
         with serve() as server:
             [point] = self.load(server, *flags, "--preset=granite-1b-decode")["points"]
         self.assertEqual(point["calls"], (3 * 24 + 1) * point["requests"])
+        self.assertIn("granite-1b-decode is 1 token through the whole model", self.output)
         self.assertGreater(point["verified"], 0)
         with serve("--max_resident_bytes=16MiB") as server:
             for phase, size in [("decode", head), ("prefill", 0)]:
