@@ -94,18 +94,18 @@ class Connection:
         self._backlog = Backlog(_SOCKET_BYTES if balanced else 0)
 
     def method(self, name: str) -> Any:
-        if name not in self._methods:
+        if (method := self._methods.get(name)) is None:
             with self._lock:
                 if self._closed:
                     raise ValueError("the client is closed")
                 self._channel = self._channel or self._dial()
             arity = {"StageWeights": "stream_stream", "OpenRegion": "unary_stream"}
-            self._methods[name] = getattr(self._channel, arity.get(name, "unary_unary"))(
+            method = self._methods[name] = getattr(self._channel, arity.get(name, "unary_unary"))(
                 f"/{_wire.SERVICE}/{name}",
                 _wire.message_class(f"{name}Request").SerializeToString if name in arity else None,
                 _wire.message_class(f"{name}Response").FromString,
             )
-        return self._methods[name]
+        return method
 
     def rpc(self, name: str, request: Message, deadline: float, metadata: Metadata = ()) -> Rpc:
         serialized = request.SerializeToString()
@@ -117,6 +117,7 @@ class Connection:
     def close(self) -> None:
         with self._lock:
             self._closed = True
+            self._methods = {}  # so that `method` refuses later calls
         if self._channel is not None:
             close_channel(self._channel)
 

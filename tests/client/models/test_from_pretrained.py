@@ -16,6 +16,8 @@ from transformers import (
     GPT2Config,
     GPT2LMHeadModel,
     LlamaForCausalLM,
+    T5Config,
+    T5EncoderModel,
 )
 
 import qmm
@@ -99,6 +101,20 @@ def test_a_tied_head_with_a_bias_stays(client, tokens, tmp_path):
     assert error(model(tokens).logits, dense(tokens).logits) < 0.05
 
 
+def test_layers_that_transformers_keeps_in_float32_keep_their_range(client, tokens, tmp_path):
+    dense = T5EncoderModel(T5Config(vocab_size=256, d_model=64, d_ff=96, num_layers=1))
+    dense.encoder.block[0].layer[1].DenseReluDense.wo.weight.mul_(1e6)
+    dense.save_pretrained(tmp_path)
+    local = T5EncoderModel.from_pretrained(tmp_path, dtype=torch.float16)
+    served = qmm.torch.from_pretrained(
+        tmp_path, client, model_class=T5EncoderModel, dtype=torch.float16
+    )
+    x = torch.randn(2, 9, 64).half()
+    expected, y = (each.encoder.block[0].layer[1](x) for each in (local, served))
+    assert expected.abs().max() > torch.finfo(torch.float16).max
+    assert y.dtype == torch.float32 and error(y, expected) < 0.1
+
+
 class WithTable(LlamaForCausalLM):
     """As DeepSeek-V4 has, to route tokens by their ids."""
 
@@ -170,6 +186,19 @@ def test_attaching_needs_no_right_to_change_weights(start_server, folder, tokens
         expected = qmm.torch.from_pretrained(folder, client)(tokens).logits
     with qmm.Client(server.address, token="reader") as client:
         assert torch.equal(qmm.torch.from_pretrained(folder, client)(tokens).logits, expected)
+        with pytest.raises(qmm.Error, match=r"may not change.* lacks 'other/.* format=None"):
+            qmm.torch.from_pretrained(folder, client, prefix="other/")
+
+
+def test_a_model_says_why_it_can_no_longer_run(start_server, folder, tokens):
+    with qmm.Client(start_server().address) as client:
+        model = qmm.torch.from_pretrained(folder, client)
+        other = torch.ones(model.model.layers[0].mlp.down_proj.weights.shape)
+        client.put_weights(DOWN, other, "fp8_row", replace=True)
+        with pytest.raises(qmm.Error, match="load the model again"):
+            model(tokens)
+    with pytest.raises(ValueError, match="the client is closed"):
+        model(tokens)
 
 
 @pytest.mark.parametrize("format", FORMATS)

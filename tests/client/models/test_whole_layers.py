@@ -143,6 +143,17 @@ def test_only_the_servers_formulas_are_fused(client, sent, formula, fused):
     assert ("FeedForward" in methods(sent)) == fused
 
 
+@pytest.mark.parametrize("cast", [lambda m, x: x.to(m.down.weight.dtype), lambda _, x: x.float()])
+def test_an_mlp_that_ends_in_float32_keeps_its_range(client, cast):
+    model = Mlp(lambda m, x: m.down(cast(m, functional.silu(m.gate(x)) * m.up(x)))).half()
+    model.down.float().weight.mul_(1e7)
+    x = torch.randn(8, 32).half()
+    expected = model(x)
+    assert expected.abs().max() > torch.finfo(torch.float16).max
+    y = qmm.torch.offload(nn.Sequential(model), client)(x)
+    assert y.dtype == torch.float32 and error(y, expected) < 0.1
+
+
 @pytest.mark.parametrize(("approximate", "name"), [("none", "gelu"), ("tanh", "gelu_tanh")])
 def test_the_forms_of_gelu_are_told_apart(client, approximate, name):
     model = nn.Sequential(nn.Linear(512, 2048), nn.GELU(approximate), nn.Linear(2048, 512))
@@ -255,10 +266,19 @@ def add_an_identity_expert(experts):
     experts.__class__ = WithIdentity
 
 
+def answer_in_float32(experts):
+    class InFloat32(type(experts)):
+        def forward(self, x, ids, weights):
+            return super().forward.__wrapped__(self, x.float(), ids, weights)
+
+    experts.__class__ = InFloat32
+
+
 @pytest.mark.parametrize(
     "change",
     [
         add_an_identity_expert,
+        answer_in_float32,
         lambda experts: experts.add_module("act_fn", nn.Mish()),
         lambda experts: experts.act_fn.register_forward_hook(lambda _, x, y: -y),
         lambda experts: setattr(experts, "forward", lambda x, *_: x),

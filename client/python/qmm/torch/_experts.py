@@ -85,6 +85,8 @@ def find_experts(module: nn.Module) -> Experts | None:
         x = _formula.probe_input(width)
         if (y := _formula.run_probe(module, forward, stand_ins, [x, ids, routing])) is None:
             continue
+        if _formula.widens(module, forward, stand_ins, [x, ids, routing]):
+            return None
         beyond = _formula.run_probe(
             module, forward, stand_ins, [x, torch.full_like(ids, count), routing]
         )

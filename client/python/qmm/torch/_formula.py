@@ -78,6 +78,20 @@ def run_probe(
     return y if unchanged and isinstance(y, torch.Tensor) else None
 
 
+def widens(
+    module: nn.Module,
+    forward: Callable[..., Any],
+    stand_ins: Mapping[str, nn.Module | torch.Tensor],
+    inputs: Sequence[torch.Tensor],
+) -> bool:
+    """Whether it answers a 16-bit input in another type, as T5 does to stay clear of overflow.
+
+    A FeedForward in its place would answer in the input's type.
+    """
+    y = run_probe(module, forward, stand_ins, [inputs[0].bfloat16(), *inputs[1:]])
+    return y is not None and y.dtype != torch.bfloat16
+
+
 def agree(y: torch.Tensor | None, expected: torch.Tensor) -> bool:
     if y is None or y.shape != expected.shape:
         return False

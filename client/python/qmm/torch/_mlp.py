@@ -28,7 +28,7 @@ class _StandIn(nn.Module):
         self.weight = self._v.new_empty(0)  # for its type
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return input @ self._v @ self._u + self._offset
+        return (input.float() @ self._v @ self._u + self._offset).to(input.dtype)
 
 
 def _code_of(module: nn.Module) -> tuple[int, bytes] | None:
@@ -138,7 +138,7 @@ def _find_formula(
             continue
         x = _formula.probe_input(width).unflatten(0, (2, -1))
         y = _formula.run_probe(module, type(module).forward, stand_ins, [x])
-        if y is None:
+        if y is None or _formula.widens(module, type(module).forward, stand_ins, [x]):
             continue
         gate = gates[0] if gates else None
         outputs = stand_ins[gate](x) if gate else None, stand_ins[up](x)

@@ -32,6 +32,8 @@ def _call(x: torch.Tensor, handle: torch.Tensor, width: int, *routing: Any) -> t
         y = target.call_server(x, *routing)
     except Error as error:
         link = target._link
+        if error.code == grpc.StatusCode.FAILED_PRECONDITION and "digest" in error.message:
+            error.add_note("the server's weights have changed; load the model again")
         if error.code != grpc.StatusCode.NOT_FOUND or link.restore is None:
             raise
         link.restore(link.client)

@@ -158,7 +158,8 @@ class _Loader:
             raise ValueError(f"qmm does not know how {min(odd)!r} bears on this quantized model")
         for module, each in self._served.items():
             for leaf, meta in each.parameters.items():
-                zero = torch.zeros((), dtype=meta.dtype, device=model.device)
+                dtype = _loaded_dtype(model, f"{each.name}.{leaf}", meta.dtype)
+                zero = torch.zeros((), dtype=dtype, device=model.device)
                 setattr(module, leaf, nn.Parameter(zero.expand(meta.shape)))
             if each.tie:
                 module.weight = model.get_parameter(each.tie)
@@ -187,6 +188,14 @@ class _Loader:
         if not _formula.is_served(self._client, layer, weights):
             raise ValueError(f"the server cannot run {served.name} in these formats; exclude it")
         return RemoteExperts(served.name, module, link, layer, weights)
+
+
+def _loaded_dtype(model: PreTrainedModel, name: str, dtype: torch.dtype) -> torch.dtype:
+    """The type that transformers would give a parameter, which its model may cast inputs to."""
+    for pattern, kept in model._get_dtype_plan(dtype).items():
+        if re.search(pattern.replace("*", ".*"), name):
+            return kept
+    return dtype
 
 
 def _hide(model: PreTrainedModel, name: str, stored: str | FeedForwardLayer) -> None:

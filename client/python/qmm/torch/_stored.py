@@ -7,9 +7,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import grpc
+
 from qmm._calls import Scheme
 from qmm._client import Client
-from qmm._types import WeightsInfo
+from qmm._types import Error, WeightsInfo
 from qmm.torch import _identity
 from qmm.torch._checkpoint import Checkpoint, DenseMatrix, token_of
 from qmm.torch._sources import default_activations
@@ -116,7 +118,13 @@ class StoredWeights:
         for name, (matrix, format) in dense.items():
             if matrix and format and name not in attached:
                 self._schemes[name], activations = format, default_activations(format)
-                self.infos[name] = _upload(client, name, matrix, format, activations)
+                try:
+                    self.infos[name] = _upload(client, name, matrix, format, activations)
+                except Error as error:
+                    if error.code != grpc.StatusCode.PERMISSION_DENIED:
+                        raise
+                    advice = f"the server lacks {name!r}, which format=None would keep local"
+                    raise Error(error.code, f"{error.message}; {advice}") from None
         old = _by_formats(info for name, info in self.infos.items() if name in self._held)
         new = _by_formats(info for name, info in self.infos.items() if name not in self._held)
         print(f"qmm: matrices found on the server: {old}; uploaded: {new}", file=sys.stderr)
