@@ -211,15 +211,16 @@ using RowOperands = float[kSpanChunks * kChunkSteps][2][kLanes];
 
 // Whether every value is zero or so near to one that no sum of a span's products with MXFP4 weights
 // can overflow or be subnormal, either with the weights' scales or without them.
-HWY_INLINE bool AreModerate(const RowOperands& operands, int steps) {
-  // The other 16 bits cover an operand's last place, the codes' range and the length of a span.
-  constexpr int kExponents = 128 - kAmxScaleExponents - 16;
+HWY_INLINE bool AreModerate(const RowOperands& operands, int steps, int scale_exponents) {
+  // Every sum is a multiple of an operand's last place, 2^-7, times the smallest code, 2^-1. None
+  // exceeds 2^10 products with the largest code, which is below 2^3.
+  const Floats least = hn::Set(kF32, Pow2(-126 + 8 + scale_exponents));
+  const Floats greatest = hn::Set(kF32, Pow2(127 - 13 - scale_exponents));
   auto moderate = hn::FirstN(kF32, kLanes);
   for (int step = 0; step < steps; ++step) {
     for (const float* values : operands[step]) {
       const Floats x = hn::Abs(hn::Load(kF32, values));
-      const auto in_range = hn::And(hn::Ge(x, hn::Set(kF32, Pow2(-kExponents))),
-                                    hn::Le(x, hn::Set(kF32, Pow2(kExponents))));
+      const auto in_range = hn::And(hn::Ge(x, least), hn::Le(x, greatest));
       moderate = hn::And(moderate, hn::Or(in_range, hn::Eq(x, hn::Zero(kF32))));
     }
   }
@@ -284,7 +285,7 @@ HWY_NOINLINE void MultiplyOneRow(const AmxSpan& span) {
     hn::Store(EvenValues(pairs), kF32, operands[step][0]);
     hn::Store(OddValues(pairs), kF32, operands[step][1]);
   }
-  if (kEncoding == Encoding::kMxFp4 && AreModerate(operands, steps)) {
+  if (kEncoding == Encoding::kMxFp4 && AreModerate(operands, steps, span.scale_exponents)) {
     return MultiplyModerateRow(span, operands);
   }
   alignas(64) float chunk_sums[kSpanChunks][kStripCols];

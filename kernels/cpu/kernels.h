@@ -91,6 +91,7 @@ struct AmxSpan {
   const uint8_t* upcoming;  // the next span's chunks, to prefetch
   int depth;                // how much of the span is inside the padded K
   bool chunk_scales;        // whether each chunk's sum has float32 scales of its own
+  int scale_exponents;      // MX scales are from 2^-scale_exponents to 2^scale_exponents
   const float* words;       // as in Tile, for the first chunk
   const float* a_scales;
   int64_t chunk_stride;  // in rows, from one chunk's words and a_scales to the next one's

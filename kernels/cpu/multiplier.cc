@@ -57,6 +57,7 @@ void Multiplier::Sum(const Bundle& bundle, Workspace& workspace) const {
                                    : weights.chunk(strip + 1, s + 1 < bundle.strips ? first : 0),
              .depth = static_cast<int>(end - 1 - first) * kChunk + weights.depth(end - 1),
              .chunk_scales = weights.format() == Format::kFp8_128x128,
+             .scale_exponents = weights.scale_exponents(),
              .words = bundle.operands.words(first, bundle.first_row),
              .a_scales = bundle.operands.block_scales(first, bundle.first_row),
              .chunk_stride = bundle.operands.rows(),

@@ -13,7 +13,7 @@ namespace {
 // The kernels take an E4M3 scale's sign bit to be clear, and a valid scale can be -0.
 constexpr uint8_t kUnsigned = 0x7F;
 
-bool IsExtreme(uint8_t mx_scale) { return std::abs(mx_scale - kE8M0One) > kAmxScaleExponents; }
+int ExponentMagnitude(uint8_t mx_scale) { return std::abs(mx_scale - kE8M0One); }
 
 bool IsZeroBlock(const Matrix& matrix, int64_t row, int64_t first_col) {
   const int64_t end = std::min(first_col + BlockCols(matrix.format), matrix.cols);
@@ -91,14 +91,17 @@ void PackedWeights::PackBlockScales(const Matrix& matrix, int64_t strip, int64_t
   const uint8_t* from = ScaleAddress(matrix, first_row, k);
   for (int block = 0; block < blocks; ++block, ++from, to += stride) {
     for (int col = 0; col < cols; ++col) to[col] = from[col * row_scales] & (mx ? 0xFF : kUnsigned);
-    if (!mx || std::none_of(to, to + cols, IsExtreme)) continue;
+    int known = scale_exponents_;
+    const auto exceeds = [&known](uint8_t scale) { return ExponentMagnitude(scale) > known; };
+    if (!mx || std::none_of(to, to + cols, exceeds)) continue;
     for (int col = 0; col < cols; ++col) {
-      if (!IsExtreme(to[col])) continue;
+      if (!exceeds(to[col])) continue;
       // Quantizers give a block of zeros the smallest scale, which must not rule out AMX.
       if (IsZeroBlock(matrix, first_row + col, k + block * layout_.block())) {
         to[col] = kE8M0One;
-      } else {
-        has_extreme_scales_.store(true, std::memory_order_relaxed);
+      }
+      while (exceeds(to[col])) {
+        scale_exponents_.compare_exchange_weak(known, ExponentMagnitude(to[col]));
       }
     }
   }

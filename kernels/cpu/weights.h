@@ -26,8 +26,11 @@ class PackedWeights final : public Weights {
   int64_t k() const { return k_; }
   const ChunkLayout& layout() const { return layout_; }
   const EncodingKernels& kernels() const { return kernels_; }
-  // False also for MX weights with a scale that the AMX kernels cannot take.
-  bool uses_amx() const { return kernels_.multiply_amx != nullptr && !has_extreme_scales_; }
+  // The largest magnitude of an MX scale's exponent, or zero in the other formats.
+  int scale_exponents() const { return scale_exponents_; }
+  bool uses_amx() const {
+    return kernels_.multiply_amx != nullptr && scale_exponents_ <= kAmxScaleExponents;
+  }
 
   int64_t strips() const { return strips_; }
   int64_t chunks() const { return CeilDiv(k_, kChunk); }
@@ -64,7 +67,7 @@ class PackedWeights final : public Weights {
   const int64_t chunk_bytes_;
   const int64_t strip_bytes_;
   const WeightMemory::Block memory_;
-  std::atomic<bool> has_extreme_scales_ = false;
+  std::atomic<int> scale_exponents_ = 0;
 };
 
 }  // namespace qmm::cpu

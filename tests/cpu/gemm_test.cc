@@ -92,19 +92,23 @@ TEST_P(CpuGemm, ALoneRowHasItsBitsOnDataOfAnyRange) {
   EXPECT_TRUE(StartsWith(product.Of(a, 2), product.Of(a, 1)));
 }
 
-// The AMX kernels scale a lone row's sums in place of its weights if its values are within 2^48 of
-// one.
-TEST_P(CpuGemm, ALoneRowHasItsBitsUnderTheWidestMxFp4Scales) {
-  for (const int exponent : {-62, -58, -49, -48, 47, 48}) {
+// The AMX kernels scale a lone row's sums in place of its weights if its values are within a range,
+// which is narrower the further the weights' scales are from one. These are on both sides of it.
+TEST_P(CpuGemm, ALoneRowHasItsBitsUnderAnyMxFp4Scales) {
+  constexpr std::pair<int, int> kExponents[] = {{-64, -62}, {-64, -58}, {-64, -55}, {-64, -54},
+                                                {64, 49},   {64, 50},   {-30, -96}, {-30, -92},
+                                                {-30, -88}, {30, 83},   {30, 90}};
+  for (const auto& [of_scales, of_row] : kExponents) {
     HostMatrix b = AnyCodes(random_, Format::kMxFp4, 200, 1190);
     for (int64_t i = 0; i < ScaleCount(b); ++i) {
-      SetScale(b, i, std::ldexp(1.0f, (exponent < 0 ? -1 : 1) * random_.Between(62, 64)));
+      SetScale(b, i,
+               std::ldexp(1.0f, of_scales + (of_scales < 0 ? 1 : -1) * random_.Between(0, 2)));
     }
     const Product product(kernels_.name, 1, b);
     const HostMatrix a = conformance::Tabulate(DType::kBF16, 2, b.cols, [&](int64_t, int64_t) {
-      return std::ldexp(random_.Between(128, 255) / 128.0f, exponent);
+      return std::ldexp(random_.Between(128, 255) / 128.0f, of_row);
     });
-    EXPECT_TRUE(StartsWith(product.Of(a, 2), product.Of(a, 1))) << exponent;
+    EXPECT_TRUE(StartsWith(product.Of(a, 2), product.Of(a, 1))) << of_row;
   }
 }
 
