@@ -94,23 +94,33 @@ class ScaledFp4 {
   const Words for_halves_;
 };
 
-// Prefetches as many bytes as one step has for one vector of columns, from further on in memory.
-template <Encoding kEncoding>
-HWY_INLINE void ReadAhead(const uint8_t* chunks, int step, int v) {
-  constexpr int kReadAhead = 1024;
+// Prefetches kBytes or a little more, from further on in memory than `at`.
+template <int kBytes>
+HWY_INLINE void PrefetchBeyond(const uint8_t* at) {
+  constexpr int kNearAhead = 1024;
   constexpr int kFarAhead = 12288;
-  constexpr int kShareBytes = Source<kEncoding>::kLayout.bytes() / (kChunkSteps * kStripVectors);
-  const uint8_t* share = chunks + (step * kStripVectors + v) * kShareBytes;
-  Prefetch<kShareBytes>(share + kReadAhead);
-  // The second-level cache fills faster from several pages at once, so take a line of each in turn.
-  constexpr int kPages = 2;
-  constexpr uintptr_t kPage = 4096, kGroup = kPages * kCacheLine, kWindow = kPages * kPage;
-  const uintptr_t first = reinterpret_cast<uintptr_t>(share + kFarAhead) & -kGroup;
-  for (uintptr_t at = first; at < first + kShareBytes; at += kGroup) {
+  Prefetch<kBytes>(at + kNearAhead);
+  // The second-level cache fills faster from two pages at once, so take a line of each in turn.
+  constexpr uintptr_t kPage = 4096, kWindow = 2 * kPage, kGroup = 4 * kCacheLine;
+  HWY_UNROLL(2)
+  for (int done = 0; done < kBytes; done += kGroup) {
+    const uintptr_t far = reinterpret_cast<uintptr_t>(at + kFarAhead + done) & -kGroup;
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    const char* line = reinterpret_cast<const char*>((at & -kWindow) + at % kWindow / kPages);
-    for (int page = 0; page < kPages; ++page) __builtin_prefetch(line + page * kPage, 0, 2);
+    const char* first = reinterpret_cast<const char*>((far & -kWindow) + far % kWindow / 2);
+    for (int i = 0; i < 4; ++i)
+      __builtin_prefetch(first + i / 2 * kCacheLine + i % 2 * kPage, 0, 2);
   }
+}
+
+// Keeps the prefetches level with a kernel that is about to read one quarter of a step.
+template <Encoding kEncoding>
+HWY_INLINE void ReadAhead(const uint8_t* chunks, int step, int quarter) {
+  constexpr ChunkLayout kLayout = Source<kEncoding>::kLayout;
+  constexpr int kQuarterBytes = kLayout.code_bytes(kDepthStep) / 4;
+  const uint8_t* chunk = chunks + step / kChunkSteps * kLayout.bytes();
+  const int index = step % kChunkSteps * 4 + quarter;
+  if (index == 0) PrefetchBeyond<kLayout.scale_bytes()>(chunk);
+  PrefetchBeyond<kQuarterBytes>(chunk + kLayout.scale_bytes() + index * kQuarterBytes);
 }
 
 // Decodes one step of the span's weights for one vector of columns, and passes each of its 16 words
@@ -227,11 +237,10 @@ HWY_INLINE bool AreModerate(const RowOperands& operands, int steps, int scale_ex
   return hn::AllTrue(kF32, moderate);
 }
 
-// The value of each lane's code number `nibble`. A load from a later byte does most of the
-// shifting, which leaves the vector units free. It stays within the strip, whose scales follow its
-// codes.
+// The value of each lane's code number `nibble`. A load from a later byte saves a shift. It stays
+// within the strip, whose scales follow its codes.
 HWY_INLINE Floats Fp4Values(const uint8_t* codes, int nibble) {
-  constexpr int kNibblesPerLoad = 2;
+  constexpr int kNibblesPerLoad = 4;
   const int shift = nibble % kNibblesPerLoad;
   Bytes loaded = hn::LoadU(kU8, codes + (nibble - shift) / 2);
   asm("" : "+v"(loaded.raw));  // GCC would repeat the load, which spans two lines, for each shift
@@ -252,19 +261,21 @@ HWY_INLINE void MultiplyModerateRow(const AmxSpan& span, const RowOperands& oper
     Floats even[kStripVectors];
     Floats odd[kStripVectors];
     for (int v = 0; v < kStripVectors; ++v) even[v] = odd[v] = hn::Zero(kF32);
+    HWY_UNROLL(4)
     for (int load = 0; load < kLoads; ++load) {
       ReadAhead<Encoding::kMxFp4>(span.chunks, step, load);
       HWY_UNROLL(4)
-      for (int i = 0; i < Packed::kWords; ++i) {
-        const Floats a_even = hn::Set(kF32, operands[step][0][load * Packed::kWords + i]);
-        const Floats a_odd = hn::Set(kF32, operands[step][1][load * Packed::kWords + i]);
+      for (int v = 0; v < kStripVectors; ++v) {
+        // A lane has the codes of four even values of K, and then those of the odd ones.
+        const uint8_t* codes = weights.CodesAt(block * kLoads + load, v);
         HWY_UNROLL(4)
-        for (int v = 0; v < kStripVectors; ++v) {
-          // A lane has the codes of four even values of K, and then those of the odd ones.
-          const uint8_t* codes = weights.CodesAt(block * kLoads + load, v);
-          even[v] = hn::MulAdd(a_even, Fp4Values(codes, i), even[v]);
-          odd[v] = hn::MulAdd(a_odd, Fp4Values(codes, 4 + i), odd[v]);
+        for (int i = 0; i < Packed::kWords; ++i) {
+          const int k = load * Packed::kWords + i;
+          even[v] = hn::MulAdd(hn::Set(kF32, operands[step][0][k]), Fp4Values(codes, i), even[v]);
+          odd[v] = hn::MulAdd(hn::Set(kF32, operands[step][1][k]), Fp4Values(codes, 4 + i), odd[v]);
         }
+        // Or GCC would decode the whole step first, and spill it.
+        asm volatile("" : "+v"(even[v].raw), "+v"(odd[v].raw));
       }
     }
     for (int v = 0; v < kStripVectors; ++v) {

@@ -42,7 +42,7 @@ class CpuStream final : public Stream {
         weight_memory_(weight_memory),
         quantizer_(kernels.convert, pool),
         operands_(kernels),
-        multiplier_(kernels, pool),
+        multiplier_(kernels, pool.threads()),
         gemm_(kernels, pool, operands_, multiplier_),
         feed_forward_(kernels, pool, operands_, multiplier_) {}
 

@@ -16,6 +16,8 @@ namespace {
 constexpr int64_t kRowPadding = 64;
 // An element of a hidden row takes about this many times the work of converting one.
 constexpr int64_t kActivationCost = 16;
+constexpr int64_t kCombineCols = 256;
+static_assert(kCombineCols <= kPiece);
 
 const PackedWeights* Packed(const ExpertMatrix& matrix) {
   return static_cast<const PackedWeights*>(matrix.weights);
@@ -39,6 +41,7 @@ void FeedForwardRunner::Run(const LayerSource& layer,
   // Two bytes for each value, one for its code, and less than one for its scale.
   scratch_stride_ = 4 * RoundUp(std::max(layer.input_cols, layer.hidden_cols), kRowPadding);
   scratch_rows_.Reserve(pool_.threads() * scratch_stride_);
+  multiplier_.Reserve();
 
   const size_t wave_tokens =
       std::max<int64_t>(limits_.wave_bytes / (top_k_ * result_stride_ * sizeof(uint16_t)), 1);
@@ -56,24 +59,22 @@ void FeedForwardRunner::RunWave() {
   Route();
   if (layer_->routed) results_.Reserve(choices_.size() * result_stride_ * sizeof(uint16_t));
 
-  const int64_t operand_words = RoundUp(std::max(layer_->input_cols, layer_->hidden_cols), kChunk) /
-                                kernels_.gemm.operands_per_word;
+  const int64_t operand_words =
+      (RoundUp(layer_->input_cols, kChunk) + RoundUp(layer_->hidden_cols, kChunk)) /
+      kernels_.gemm.operands_per_word;
   const size_t pass_rows =
       std::max<int64_t>(limits_.pass_bytes / ((operand_words + up_stride_) * sizeof(float)), 1);
-  for (size_t first = 0, end = 0; first < rows_.size(); first = end) {
-    end = std::min(first + pass_rows, rows_.size());
+  size_t first = 0;
+  do {
+    size_t end = std::min(first + pass_rows, rows_.size());
     if (end < rows_.size()) {
       // An expert that would be cut in two starts the next pass, so that it is read only once.
       const size_t start = expert_starts_[choices_[rows_[end]].expert];
       if (start > first) end = start;
     }
-    RunPass(std::span(rows_).subspan(first, end - first));
-  }
-
-  if (layer_->routed) {
-    ForEachRow(pool_, std::ssize(tokens_), top_k_ * layer_->output_cols,
-               [this](int64_t token, int /*thread*/) { Combine(token); });
-  }
+    RunPass(std::span(rows_).subspan(first, end - first), /*last=*/end == rows_.size());
+    first = end;
+  } while (first < rows_.size());
   tokens_.clear();
 }
 
@@ -100,92 +101,82 @@ void FeedForwardRunner::Route() {
   }
 }
 
-void FeedForwardRunner::RunPass(std::span<const int> rows) {
-  up_products_.Reserve(rows.size() * up_stride_ * sizeof(float));
-  outputs_.resize(rows.size());
+// The last pass of a wave also adds up the tokens' results.
+void FeedForwardRunner::RunPass(std::span<const int> rows, bool last) {
+  PlanPass(rows);
+  const auto up = [&](int64_t task, int thread) {
+    up_.RunTask(task, thread, [&](int64_t row) { StoreInput(row, choices_[rows[row]], thread); });
+  };
+  const auto down = [&](int64_t task, int thread) {
+    down_.RunTask(task, thread,
+                  [&](int64_t row) { StoreHidden(row, choices_[rows[row]], thread); });
+  };
 
+  // Even one token's sum is spread over the threads that the product has woken.
+  const int64_t per_token = CeilDiv(layer_->output_cols, kCombineCols);
+  const int64_t pieces = last && layer_->routed ? std::ssize(tokens_) * per_token : 0;
+  const int64_t awake = std::clamp<int64_t>(down_.tasks().size(), 1, pool_.threads());
+  const int64_t step = std::clamp<int64_t>(pieces / awake, 1, RowsPerTask(top_k_ * kCombineCols));
+  const auto combine = [&](int64_t task, int /*thread*/) {
+    down_.AwaitAll();
+    for (int64_t piece = task * step; piece < std::min((task + 1) * step, pieces); ++piece) {
+      Combine(piece / per_token, piece % per_token * kCombineCols);
+    }
+  };
+  pool_.ParallelFor({{up_.tasks().size(), up, up_.tasks().memory_bound()},
+                     {down_.tasks().size(), down, down_.tasks().memory_bound()},
+                     {CeilDiv(pieces, step), combine}});
+}
+
+void FeedForwardRunner::PlanPass(std::span<const int> rows) {
   const bool separate_gate = layer_->formula.gate_packing == GatePacking::kSeparate;
-  groups_.clear();
-  if (separate_gate) AddGroups(rows, &Expert::gate, 0);
-  AddGroups(rows, &Expert::up, separate_gate ? layer_->hidden_cols : 0);
-  std::ranges::sort(groups_, {}, &Group::first_row);
-  up_tasks_.Assign(groups_);
-  groups_.clear();
-  AddGroups(rows, &Expert::down, 0);
-  down_tasks_.Assign(groups_);
+  up_groups_.clear();
+  down_groups_.clear();
+  for (int64_t first = 0, end = 0; first < std::ssize(rows); first = end) {
+    const int id = choices_[rows[first]].expert;
+    while (end < std::ssize(rows) && choices_[rows[end]].expert == id) ++end;
+    const Expert& expert = layer_->experts[id];
+    if (separate_gate) up_groups_.push_back({Packed(expert.gate), first, end - first});
+    up_groups_.push_back(
+        {Packed(expert.up), first, end - first, separate_gate ? layer_->hidden_cols : 0});
+    down_groups_.push_back({Packed(expert.down), first, end - first});
+  }
+  up_.Assign(up_groups_, separate_gate ? 2 : 1, layer_->input_cols);
+  down_.Assign(down_groups_, 1, kActivationCost * layer_->hidden_cols);
 
-  StoreInputs(rows);
-  multiplier_.Run(operands_, up_tasks_, outputs_, &down_tasks_);
-  StoreHiddenRows(rows);
-  multiplier_.Run(operands_, down_tasks_, outputs_);
+  up_products_.Reserve(rows.size() * up_stride_ * sizeof(float));
+  for (int64_t row = 0; row < std::ssize(rows); ++row) {
+    up_.outputs()[row] = {reinterpret_cast<uint8_t*>(UpProducts(row)), DType::kF32};
+    const auto [segment, index] = tokens_[choices_[rows[row]].token];
+    down_.outputs()[row] =
+        layer_->routed ? OutputRow{reinterpret_cast<uint8_t*>(Result(rows[row])), DType::kBF16}
+                       : OutputRow{ValueAddress(segment->output, index, 0), segment->output.dtype};
+  }
 }
 
-// A row takes the work of converting `cost` elements. If the product that comes next needs all the
-// threads anyway, even a few rows are spread over them, and those left without one prefetch
-// weights.
-void FeedForwardRunner::ForEachOperandRow(int64_t cost, const TaskList& next, RowBody body) {
-  const int64_t rows = operands_.rows();
-  const int threads = next.size() >= pool_.threads() ? pool_.threads() : 1;
-  const int64_t step = std::min(RowsPerTask(cost), CeilDiv(rows, threads));
-  const auto store = [&](int64_t task, int thread) {
-    for (int64_t row = task * step; row < std::min((task + 1) * step, rows); ++row) {
-      body(row, row > task * step, thread);
+void FeedForwardRunner::StoreInput(int64_t row, const Choice& choice, int thread) {
+  const Token& token = tokens_[choice.token];
+  Matrix input = RowOf(token.segment->input, token.index);
+  if (weight_inputs()) {
+    const Matrix weighted = ScratchRow(thread, input.cols);
+    Piece<float> x;
+    for (int64_t col = 0; col < input.cols; col += kPiece) {
+      const int length = PieceLength(input, col);
+      kernels_.convert.widen(input.dtype, ValueAddress(input, 0, col), length, x);
+      for (int i = 0; i < length; ++i) x[i] *= choice.weight;
+      kernels_.convert.narrow(x.data(), length, DType::kBF16, /*saturate=*/false,
+                              ValueAddress(weighted, 0, col));
     }
-  };
-  const auto upcoming = [&](int thread) { return next.FirstWeights(thread); };
-  pool_.ParallelFor(CeilDiv(rows, step), store, {.upcoming = upcoming});
+    input = weighted;
+  }
+  StoreOperand(inputs_, row, input, layer_->experts[choice.expert].up.activations, thread);
 }
 
-void FeedForwardRunner::StoreInputs(std::span<const int> rows) {
-  const int64_t cols = layer_->input_cols;
-  operands_.Reset(std::ssize(rows), cols, Packed(layer_->experts[0].up)->kernels().gain);
-  const auto options_of = [&](const Choice& choice) -> const QuantizeOptions& {
-    return layer_->experts[choice.expert].up.activations;
-  };
-  ForEachOperandRow(cols, up_tasks_, [&](int64_t row, bool follows, int thread) {
-    outputs_[row] = {reinterpret_cast<uint8_t*>(UpProducts(row)), DType::kF32};
-    const Choice& choice = choices_[rows[row]];
-    const Token& token = tokens_[choice.token];
-    const Matrix input = RowOf(token.segment->input, token.index);
-    if (weight_inputs()) {
-      const Matrix weighted = ScratchRow(thread, cols);
-      Piece<float> x;
-      for (int64_t col = 0; col < cols; col += kPiece) {
-        const int length = PieceLength(input, col);
-        kernels_.convert.widen(input.dtype, ValueAddress(input, 0, col), length, x);
-        for (int i = 0; i < length; ++i) x[i] *= choice.weight;
-        kernels_.convert.narrow(x.data(), length, DType::kBF16, /*saturate=*/false,
-                                ValueAddress(weighted, 0, col));
-      }
-      return StoreOperand(row, weighted, options_of(choice), thread);
-    }
-    // A thread quantizes a lone token once for all its experts.
-    if (follows) {
-      const Choice& previous = choices_[rows[row - 1]];
-      if (previous.token == choice.token && options_of(previous) == options_of(choice)) {
-        return operands_.Copy(row, row - 1);
-      }
-    }
-    StoreOperand(row, input, options_of(choice), thread);
-  });
-}
-
-void FeedForwardRunner::StoreHiddenRows(std::span<const int> rows) {
-  const int64_t cols = layer_->hidden_cols;
-  operands_.Reset(std::ssize(rows), cols, Packed(layer_->experts[0].down)->kernels().gain);
-  const int64_t cost = kActivationCost * cols;
-  ForEachOperandRow(cost, down_tasks_, [&](int64_t row, bool /*follows*/, int thread) {
-    const Choice& choice = choices_[rows[row]];
-    const Matrix hidden = ScratchRow(thread, cols);
-    kernels_.layer.activate(layer_->formula, UpProducts(row), cols,
-                            static_cast<uint16_t*>(hidden.values.data));
-    StoreOperand(row, hidden, layer_->experts[choice.expert].down.activations, thread);
-
-    const auto [segment, index] = tokens_[choice.token];
-    outputs_[row] = layer_->routed
-                        ? OutputRow{reinterpret_cast<uint8_t*>(Result(rows[row])), DType::kBF16}
-                        : OutputRow{ValueAddress(segment->output, index, 0), segment->output.dtype};
-  });
+void FeedForwardRunner::StoreHidden(int64_t row, const Choice& choice, int thread) {
+  const Matrix hidden = ScratchRow(thread, layer_->hidden_cols);
+  kernels_.layer.activate(layer_->formula, UpProducts(row), hidden.cols,
+                          static_cast<uint16_t*>(hidden.values.data));
+  StoreOperand(hidden_, row, hidden, layer_->experts[choice.expert].down.activations, thread);
 }
 
 Matrix FeedForwardRunner::ScratchRow(int thread, int64_t cols) const {
@@ -195,9 +186,9 @@ Matrix FeedForwardRunner::ScratchRow(int thread, int64_t cols) const {
           .values = {scratch_rows_.as<uint8_t>() + thread * scratch_stride_}};
 }
 
-void FeedForwardRunner::StoreOperand(int64_t row, const Matrix& dense,
-                                     const QuantizeOptions& options, int thread) {
-  if (options.format == Format::kDense) return operands_.Store(row, dense, 0);
+void FeedForwardRunner::StoreOperand(Operands& operands, int64_t row, const Matrix& dense,
+                                     const QuantizeOptions& options, int thread) const {
+  if (options.format == Format::kDense) return operands.Store(row, dense, 0);
   uint8_t* scratch = scratch_rows_.as<uint8_t>() + thread * scratch_stride_;
   Matrix quantized = {.format = options.format,
                       .rows = 1,
@@ -205,35 +196,23 @@ void FeedForwardRunner::StoreOperand(int64_t row, const Matrix& dense,
                       .values = {scratch + scratch_stride_ / 2},
                       .scales = {scratch + scratch_stride_ / 4 * 3}};
   QuantizeRow(kernels_.convert, dense, options, quantized);
-  operands_.Store(row, quantized, 0);
+  operands.Store(row, quantized, 0);
 }
 
-void FeedForwardRunner::AddGroups(std::span<const int> rows, ExpertMatrix Expert::* part,
-                                  int64_t first_output_col) {
-  for (int64_t row = 0; row < std::ssize(rows); ++row) {
-    const int expert = choices_[rows[row]].expert;
-    if (row == 0 || expert != choices_[rows[row - 1]].expert) {
-      groups_.push_back({Packed(layer_->experts[expert].*part), row, 0, first_output_col});
-    }
-    ++groups_.back().rows;
-  }
-}
-
-void FeedForwardRunner::Combine(int token) const {
+// Adds up kCombineCols columns of a token's results, from `col`.
+void FeedForwardRunner::Combine(int64_t token, int64_t col) const {
   const Matrix output = RowOf(tokens_[token].segment->output, tokens_[token].index);
+  const int length = std::min(kCombineCols, output.cols - col);
   Piece<float> sums;
-  for (int64_t col = 0; col < output.cols; col += kPiece) {
-    const int length = PieceLength(output, col);
-    std::fill_n(sums.begin(), RoundUp(length, kRowPadding), 0.0f);
-    for (int64_t index = token * top_k_; index < (token + 1) * top_k_; ++index) {
-      const Choice& choice = choices_[index];
-      if (choice.expert == kNoExpert) continue;
-      kernels_.layer.add_weighted(Result(index) + col, length,
-                                  weight_inputs() ? 1.0f : choice.weight, sums);
-    }
-    kernels_.convert.narrow(sums.data(), length, output.dtype, /*saturate=*/false,
-                            ValueAddress(output, 0, col));
+  std::fill_n(sums.begin(), RoundUp(length, kRowPadding), 0.0f);
+  for (int64_t index = token * top_k_; index < (token + 1) * top_k_; ++index) {
+    const Choice& choice = choices_[index];
+    if (choice.expert == kNoExpert) continue;
+    kernels_.layer.add_weighted(Result(index) + col, length, weight_inputs() ? 1.0f : choice.weight,
+                                sums);
   }
+  kernels_.convert.narrow(sums.data(), length, output.dtype, /*saturate=*/false,
+                          ValueAddress(output, 0, col));
 }
 
 }  // namespace qmm::cpu

@@ -6,8 +6,10 @@
 #include <vector>
 
 #include "kernels/cpu/aligned_buffer.h"
+#include "kernels/cpu/expert_products.h"
 #include "kernels/cpu/multiplier.h"
 #include "kernels/cpu/operands.h"
+#include "kernels/cpu/thread_pool.h"
 #include "kernels/plugin/backend.h"
 
 namespace qmm::cpu {
@@ -43,11 +45,12 @@ class FeedForwardRunner {
                     Multiplier& multiplier, FeedForwardLimits limits = {})
       : kernels_(kernels),
         pool_(pool),
-        operands_(operands),
         multiplier_(multiplier),
         limits_(limits),
-        up_tasks_(kernels, pool.threads()),
-        down_tasks_(kernels, pool.threads()) {}
+        inputs_(operands),
+        hidden_(kernels),
+        up_(kernels, pool.threads(), inputs_, multiplier),
+        down_(kernels, pool.threads(), hidden_, multiplier, &up_) {}
 
   // Throws std::bad_alloc.
   void Run(const LayerSource& layer, std::span<const FeedForwardSegment> segments);
@@ -65,18 +68,15 @@ class FeedForwardRunner {
     float weight;
   };
 
-  // `follows` says that the same thread has just done the row before.
-  using RowBody = absl::FunctionRef<void(int64_t row, bool follows, int thread)>;
-
   void RunWave();
   void Route();
-  void RunPass(std::span<const int> rows);
-  void ForEachOperandRow(int64_t cost, const TaskList& next, RowBody body);
-  void StoreInputs(std::span<const int> rows);
-  void StoreHiddenRows(std::span<const int> rows);
-  void StoreOperand(int64_t row, const Matrix& dense, const QuantizeOptions& options, int thread);
-  void AddGroups(std::span<const int> rows, ExpertMatrix Expert::* part, int64_t first_output_col);
-  void Combine(int token) const;
+  void RunPass(std::span<const int> rows, bool last);
+  void PlanPass(std::span<const int> rows);
+  void StoreInput(int64_t row, const Choice& choice, int thread);
+  void StoreHidden(int64_t row, const Choice& choice, int thread);
+  void StoreOperand(Operands& operands, int64_t row, const Matrix& dense,
+                    const QuantizeOptions& options, int thread) const;
+  void Combine(int64_t token, int64_t col) const;
 
   bool weight_inputs() const { return layer_->routed && layer_->formula.weight_inputs; }
   float* UpProducts(int64_t row) const { return up_products_.as<float>() + row * up_stride_; }
@@ -88,7 +88,6 @@ class FeedForwardRunner {
 
   const Kernels& kernels_;
   ThreadPool& pool_;
-  Operands& operands_;
   Multiplier& multiplier_;
   const FeedForwardLimits limits_;
 
@@ -108,10 +107,12 @@ class FeedForwardRunner {
   AlignedBuffer results_;  // BF16, a row for each choice
 
   // The current pass.
-  std::vector<Group> groups_;
-  TaskList up_tasks_;  // and the gate's
-  TaskList down_tasks_;
-  std::vector<OutputRow> outputs_;
+  std::vector<Group> up_groups_;
+  std::vector<Group> down_groups_;
+  Operands& inputs_;
+  Operands hidden_;
+  ExpertProducts up_;  // and the gate's
+  ExpertProducts down_;
   AlignedBuffer up_products_;  // float32; a separate gate's come before the up matrix's
 };
 

@@ -70,7 +70,11 @@ void GemmRunner::RunWave(const PackedWeights& weights, std::span<const GemmSegme
   });
   const Group group = {&weights, 0, rows};
   tasks_.Assign({&group, 1});
-  multiplier_.Run(operands_, tasks_, outputs_);
+  multiplier_.Reserve();
+  const auto multiply = [&](int64_t index, int thread) {
+    multiplier_.RunTask(operands_, tasks_[index], outputs_, thread);
+  };
+  pool_.ParallelFor(tasks_.size(), multiply, tasks_.memory_bound());
 
   for (int64_t row = 0; row < rows; ++row) {
     if (operands_.in_safe_range(row)) continue;

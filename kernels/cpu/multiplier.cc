@@ -17,26 +17,17 @@ struct Multiplier::Workspace {
   float totals[kAmxShape.bundle_strips * kMaxTaskRows * kMaxStripCols];  // by strip, then by row
 };
 
-void Multiplier::Run(const Operands& operands, const TaskList& tasks,
-                     std::span<const OutputRow> outputs, const TaskList* next) {
-  workspaces_.Reserve(pool_.threads() * sizeof(Workspace));
-  const auto multiply = [&](int64_t index, int thread) {
-    const Task task = tasks[index];
-    Workspace& workspace = workspaces_.as<Workspace>()[thread];
-    for (int64_t strip = task.first_strip; strip < task.end_strip; strip += task.bundle_strips) {
-      const int strips = std::min<int64_t>(task.bundle_strips, task.end_strip - strip);
-      const Bundle bundle = {operands, *task.group.weights, task.first_row, task.rows, strip,
-                             strips};
-      Sum(bundle, workspace);
-      Write(bundle, workspace, outputs, task.group.first_output_col);
-    }
-  };
-  const auto upcoming = [next](int thread) {
-    return next != nullptr ? next->FirstWeights(thread) : std::span<const uint8_t>();
-  };
-  // Without shares, threads go through the same rows together, which keeps those in the shared
-  // cache.
-  pool_.ParallelFor(tasks.size(), multiply, {.shares = tasks.memory_bound(), .upcoming = upcoming});
+void Multiplier::Reserve() { workspaces_.Reserve(threads_ * sizeof(Workspace)); }
+
+void Multiplier::RunTask(const Operands& operands, const Task& task,
+                         std::span<const OutputRow> outputs, int thread) const {
+  Workspace& workspace = workspaces_.as<Workspace>()[thread];
+  for (int64_t strip = task.first_strip; strip < task.end_strip; strip += task.bundle_strips) {
+    const int strips = std::min<int64_t>(task.bundle_strips, task.end_strip - strip);
+    const Bundle bundle = {operands, *task.group.weights, task.first_row, task.rows, strip, strips};
+    Sum(bundle, workspace);
+    Write(bundle, workspace, outputs, task.group.first_output_col);
+  }
 }
 
 // All the strips use one span of the operands while it is in the second-level cache.

@@ -1,4 +1,4 @@
-// Runs the tasks of a grouped matrix product in one parallel loop.
+// Runs the tasks of a grouped matrix product.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +8,6 @@
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/operands.h"
 #include "kernels/cpu/tasks.h"
-#include "kernels/cpu/thread_pool.h"
 #include "kernels/cpu/weights.h"
 
 namespace qmm::cpu {
@@ -20,15 +19,16 @@ struct OutputRow {
   const Matrix* bias = nullptr;  // takes the place of the weights' own
 };
 
-// Keeps its working memory from call to call, so it is for one thread at a time.
+// Keeps working memory for each thread of a pool, so it is for one of the pool's callers at a time.
 class Multiplier {
  public:
-  Multiplier(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
+  Multiplier(const Kernels& kernels, int threads) : kernels_(kernels), threads_(threads) {}
 
-  // `outputs` has an entry for each row of `operands`. A thread that runs out of tasks prefetches
-  // its first weights of `next`, if there is such a product. Throws std::bad_alloc.
-  void Run(const Operands& operands, const TaskList& tasks, std::span<const OutputRow> outputs,
-           const TaskList* next = nullptr);
+  // Comes before any task. Throws std::bad_alloc.
+  void Reserve();
+  // `outputs` has an entry for each row of `operands`.
+  void RunTask(const Operands& operands, const Task& task, std::span<const OutputRow> outputs,
+               int thread) const;
 
  private:
   struct Workspace;
@@ -50,7 +50,7 @@ class Multiplier {
              int64_t first_output_col) const;
 
   const Kernels& kernels_;
-  ThreadPool& pool_;
+  const int threads_;
   AlignedBuffer workspaces_;  // one for each thread
 };
 

@@ -46,12 +46,4 @@ void Operands::Store(int64_t row, const Matrix& a, int64_t index) {
   if (!a.dense() && BlockCols(a.format) == kWholeAxis) rows_[row].scale = FloatScale(a, index, 0);
 }
 
-void Operands::Copy(int64_t to_row, int64_t from_row) {
-  rows_[to_row] = rows_[from_row];
-  for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
-    std::copy_n(words(chunk, from_row), row_words(), words(chunk, to_row));
-    *block_scales(chunk, to_row) = *block_scales(chunk, from_row);
-  }
-}
-
 }  // namespace qmm::cpu

@@ -20,7 +20,6 @@ class Operands {
   void Reset(int64_t rows, int64_t k, float gain);
   // Fills `row` from row `index` of `a`. A dense row is rounded to BF16.
   void Store(int64_t row, const Matrix& a, int64_t index);
-  void Copy(int64_t to_row, int64_t from_row);
 
   int64_t rows() const { return rows_.size(); }
   // The row, tensor or global scale, which applies after the sum.

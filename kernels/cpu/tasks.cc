@@ -2,12 +2,10 @@
 
 #include <algorithm>
 
-#include "kernels/cpu/thread_pool.h"
-
 namespace qmm::cpu {
 namespace {
 
-// About what a thread can read while it waits for the next loop, and well within its own cache.
+// About what a thread can read while it waits for other threads, and well within its own cache.
 constexpr int64_t kFirstWeightBytes = 128 << 10;
 
 }  // namespace
@@ -18,7 +16,10 @@ const KernelShape& TaskList::ShapeFor(const Group& group) const {
 
 void TaskList::Assign(std::span<const Group> groups) {
   int64_t all_rows = 0;
-  for (const Group& group : groups) all_rows += group.rows;
+  for (const Group& group : groups) {
+    all_rows += group.rows;
+    __builtin_prefetch(group.weights);  // a token's experts are seldom in cache
+  }
   int64_t tasks = 0;
   tiled_.clear();
   memory_bound_ = true;
@@ -32,13 +33,14 @@ void TaskList::Assign(std::span<const Group> groups) {
 }
 
 Task TaskList::operator[](int64_t index) const {
-  const auto& [group, tiling, end_task] =
-      *std::ranges::upper_bound(tiled_, index, {}, &TiledGroup::end_task);
+  const auto found = std::ranges::upper_bound(tiled_, index, {}, &TiledGroup::end_task);
+  const auto& [group, tiling, end_task] = *found;
   index -= end_task - tiling.tasks();
   const int64_t row = index / tiling.strip_groups * tiling.rows;
   const int rows = std::min<int64_t>(tiling.rows, group.rows - row);
   const int64_t first_strip = index % tiling.strip_groups * tiling.strips;
   return {.group = group,
+          .group_index = found - tiled_.begin(),
           .first_row = group.first_row + row,
           .rows = rows,
           .first_strip = first_strip,
@@ -46,11 +48,9 @@ Task TaskList::operator[](int64_t index) const {
           .bundle_strips = StripsPerBundle(rows, ShapeFor(group))};
 }
 
-std::span<const uint8_t> TaskList::FirstWeights(int thread) const {
-  if (!memory_bound_) return {};
-  const Task task = (*this)[ThreadPool::FirstOfShare(size(), thread, threads_)];
-  const PackedWeights& weights = *task.group.weights;
-  const uint8_t* first = weights.chunk(task.first_strip, 0);
+std::span<const uint8_t> Task::FirstWeights() const {
+  const PackedWeights& weights = *group.weights;
+  const uint8_t* first = weights.chunk(first_strip, 0);
   return {first, first + std::min(kFirstWeightBytes, weights.chunk(weights.strips(), 0) - first)};
 }
 

@@ -21,7 +21,11 @@ struct Group {
 
 // Some of a group's rows times some neighbouring strips of its weights.
 struct Task {
+  // What to prefetch while the task waits for its operands.
+  std::span<const uint8_t> FirstWeights() const;
+
   const Group& group;
+  int64_t group_index;
   int64_t first_row;
   int rows;
   int64_t first_strip;
@@ -34,17 +38,16 @@ class TaskList {
  public:
   TaskList(const Kernels& kernels, int threads) : kernels_(kernels), threads_(threads) {}
 
-  // There is at least one group. Throws std::bad_alloc.
+  // Throws std::bad_alloc.
   void Assign(std::span<const Group> groups);
 
-  int64_t size() const { return tiled_.back().end_task; }
+  int64_t size() const { return tiled_.empty() ? 0 : tiled_.back().end_task; }
   Task operator[](int64_t index) const;
 
   // Whether all groups have so few rows that reading the weights takes most of the time. Each
   // thread should then take consecutive tasks, whose weights follow one another in memory.
+  // Otherwise threads go through the same rows together, which keeps those in the shared cache.
   bool memory_bound() const { return memory_bound_; }
-  // The weights that a thread reads first if it does, and otherwise nothing.
-  std::span<const uint8_t> FirstWeights(int thread) const;
 
  private:
   struct TiledGroup {

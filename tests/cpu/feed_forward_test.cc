@@ -47,7 +47,7 @@ TEST_P(CpuFeedForward, BitsAreTheSameForAnyWavesPassesAndThreads) {
   const auto run = [&](int threads, FeedForwardLimits limits) {
     ThreadPool pool(threads);
     Operands operands(kernels_);
-    Multiplier multiplier(kernels_, pool);
+    Multiplier multiplier(kernels_, pool.threads());
     HostMatrix output = HostMatrix::Dense(DType::kF32, kTokens, kCols);
     const FeedForwardSegment segment = {
         input.view(), {ids.data()}, 4, routing.view(), output.view()};

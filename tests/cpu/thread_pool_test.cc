@@ -40,31 +40,56 @@ TEST(ThreadPool, VisitsEachIndexOnce) {
     for (int count = 0; count < 500; ++count) {
       for (const bool shares : {false, true}) {
         std::vector<int> visits(count);
-        pool.ParallelFor(count, [&](int64_t index, int /*thread*/) { ++visits[index]; }, {shares});
+        pool.ParallelFor(count, [&](int64_t index, int /*thread*/) { ++visits[index]; }, shares);
         ASSERT_EQ(std::ranges::count(visits, 1), count);
       }
     }
   }
 }
 
-TEST(ThreadPool, EachThreadStartsOnItsShareAndIsAskedWhatItReadsNext) {
+TEST(ThreadPool, EachThreadStartsOnItsShare) {
   ThreadPool pool(3);
   std::vector<int64_t> firsts(3, -1);
-  std::vector<int> asked(3);
-  const std::vector<uint8_t> memory(5000);
   std::latch everyone(3);
   const auto body = [&](int64_t index, int thread) {
     if (firsts[thread] >= 0) return;
     firsts[thread] = index;
     everyone.arrive_and_wait();
   };
-  const auto upcoming = [&](int thread) {
-    ++asked[thread];
-    return std::span(memory);
-  };
-  pool.ParallelFor(10, body, {.shares = true, .upcoming = upcoming});
+  pool.ParallelFor(10, body, /*shares=*/true);
   EXPECT_EQ(firsts, (std::vector<int64_t>{0, 3, 6}));
-  EXPECT_EQ(asked, std::vector(3, 1));
+}
+
+// The first loop ends only if a thread goes on to the second before then.
+TEST(ThreadPool, NoBarrierSeparatesLoops) {
+  ThreadPool pool(2);
+  std::latch second_started(1);
+  std::atomic<int> calls = 0;
+  const auto first = [&](int64_t index, int /*thread*/) {
+    if (index == 0) second_started.wait();
+    ++calls;
+  };
+  const auto second = [&](int64_t /*index*/, int /*thread*/) { second_started.count_down(); };
+  pool.ParallelFor({{5, first, /*shares=*/true}, {0, first}, {1, second}});
+  EXPECT_EQ(calls, 5);
+}
+
+// This would hang if every thread could be in a loop while the one before had indices left.
+TEST(ThreadPool, ABodyMayWaitForAllOfAnEarlierLoop) {
+  for (const int threads : {1, 2, 5}) {
+    ThreadPool pool(threads);
+    for (int count = 1; count < 100; ++count) {
+      std::latch first_done(count);
+      std::atomic<int> calls = 0;
+      const auto first = [&](int64_t /*index*/, int /*thread*/) { first_done.count_down(); };
+      const auto second = [&](int64_t /*index*/, int /*thread*/) {
+        first_done.wait();
+        ++calls;
+      };
+      pool.ParallelFor({{count, first, count % 2 == 0}, {9, second, count % 3 == 0}});
+      ASSERT_EQ(calls, 9);
+    }
+  }
 }
 
 // The loop ends only if the thread that is not held up does all the other indices.
@@ -76,7 +101,7 @@ TEST(ThreadPool, TheShareOfAThreadThatIsHeldUpGoesToTheOthers) {
     ++indices[thread];
     index == 0 ? others.wait() : others.count_down();
   };
-  pool.ParallelFor(10, body, {.shares = true});
+  pool.ParallelFor(10, body, /*shares=*/true);
   EXPECT_EQ(indices[0] + indices[1], 10);
 }
 
@@ -129,8 +154,9 @@ TEST(ThreadPool, CallersShareIt) {
     caller = std::jthread([&] {
       for (int loop = 0; loop < kLoops; ++loop) {
         int64_t sums[3] = {};
-        pool.ParallelFor(101, [&](int64_t index, int thread) { sums[thread] += index; },
-                         {.shares = loop % 2 == 0});
+        pool.ParallelFor(
+            101, [&](int64_t index, int thread) { sums[thread] += index; },
+            /*shares=*/loop % 2 == 0);
         right += sums[0] + sums[1] + sums[2] == 5050;
       }
     });

@@ -65,7 +65,7 @@ PlainRead::PlainRead(int64_t bytes) : bytes_(RoundUp(bytes, kTaskBytes)), pool_(
     constexpr int64_t kWords = kTaskBytes / sizeof(int64_t);
     for (int64_t i = task * kWords; i < (task + 1) * kWords; ++i) memory_.as<int64_t>()[i] = i;
   };
-  pool_.ParallelFor(with_skews / kTaskBytes, fill, {.shares = true});
+  pool_.ParallelFor(with_skews / kTaskBytes, fill, /*shares=*/true);
 }
 
 void PlainRead::Run(const Method& method) {
@@ -73,7 +73,7 @@ void PlainRead::Run(const Method& method) {
     [[maybe_unused]] const volatile uint64_t kept =
         method.read(memory_.as<uint8_t>(), bytes_, task);
   };
-  pool_.ParallelFor(bytes_ / kTaskBytes, read, {.shares = true});
+  pool_.ParallelFor(bytes_ / kTaskBytes, read, /*shares=*/true);
 }
 
 const PlainRead::Method& PlainRead::FindFastest() {

@@ -1,0 +1,63 @@
+#include "kernels/cpu/expert_products.h"
+
+#include <algorithm>
+
+#include "kernels/cpu/pieces.h"
+
+namespace qmm::cpu {
+
+void ExpertProducts::Assign(std::span<const Group> groups, int matrices, int64_t row_cost) {
+  tasks_.Assign(groups);
+  const int64_t experts = std::ssize(groups) / matrices;
+  experts_left_ = experts;
+  if (groups.empty()) return;
+
+  const auto& [weights, first_row, rows, first_output_col] = groups.back();
+  operands_.Reset(first_row + rows, weights->k(), weights->kernels().gain);
+  outputs_.resize(first_row + rows);
+  matrices_ = matrices;
+  most_rows_at_once_ = RowsPerTask(row_cost);
+  if (std::ssize(experts_) < experts) experts_ = std::vector<Progress>(experts);
+  for (int64_t i = 0; i < experts; ++i) {
+    const Group& group = groups[i * matrices];
+    constexpr auto kRelaxed = std::memory_order_relaxed;
+    experts_[i].next_row.store(group.first_row, kRelaxed);
+    experts_[i].rows_left.store(group.rows, kRelaxed);
+    experts_[i].work_left.store(matrices * group.rows * weights->strips(), kRelaxed);
+  }
+}
+
+void ExpertProducts::RunTask(int64_t index, int thread, StoreRow store) {
+  const Task task = tasks_[index];
+  const int64_t expert = task.group_index / matrices_;
+  Progress& progress = experts_[expert];
+  if (progress.rows_left > 0) {
+    const std::span<const uint8_t> upcoming = task.FirstWeights();
+    if (previous_ != nullptr) {
+      const Progress& before = previous_->experts_[expert];
+      previous_->advanced_.Await([&] { return before.work_left == 0; }, upcoming);
+    }
+    StoreRows(task.group, progress, store);
+    advanced_.Await([&] { return progress.rows_left == 0; }, upcoming);
+  }
+  multiplier_.RunTask(operands_, task, outputs_, thread);
+  if ((progress.work_left -= task.rows * (task.end_strip - task.first_strip)) > 0) return;
+  --experts_left_;
+  advanced_.Wake();
+}
+
+void ExpertProducts::StoreRows(const Group& group, Progress& progress, StoreRow store) {
+  const int64_t step = std::min(most_rows_at_once_, CeilDiv(group.rows, threads_));
+  const int64_t end = group.first_row + group.rows;
+  for (int64_t first; (first = progress.next_row.fetch_add(step)) < end;) {
+    const int64_t count = std::min(step, end - first);
+    for (int64_t row = first; row < first + count; ++row) store(row);
+    if ((progress.rows_left -= count) == 0) advanced_.Wake();
+  }
+}
+
+void ExpertProducts::AwaitAll() {
+  advanced_.Await([this] { return experts_left_ == 0; });
+}
+
+}  // namespace qmm::cpu
