@@ -3,8 +3,11 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <iterator>
 #include <set>
 #include <utility>
+
+#include "kernels/tools/conformance/tile_shapes.h"
 
 namespace qmm::cuda {
 namespace {
@@ -37,19 +40,28 @@ TEST(Fp8Tiles, ManyRowsFillWholeWaves) {
   EXPECT_EQ(Fp8Shape(kRows, 128, 6144), std::pair(64, 96));
   EXPECT_EQ(Fp8Shape(kRows, 256, 6144), std::pair(128, 96));
   EXPECT_EQ(Fp8Shape(kRows, 1024, 6144), std::pair(128, 192));
-  EXPECT_EQ(Fp8Shape(kRows, 1024, 4096), std::pair(256, 128));
-  EXPECT_EQ(Fp8Shape(kBlocks, 4096, 4096), std::pair(256, 128));
+  EXPECT_EQ(Fp8Shape(kRows, 1024, 4096), std::pair(128, 256));
+  EXPECT_EQ(Fp8Shape(kBlocks, 4096, 4096), std::pair(128, 256));
 }
 
-TEST(Tiles, EveryTileServesSomeShape) {
+TEST(Tiles, GrowALittleForOneMoreRow) {
+  EXPECT_EQ(Fp8Shape(kRows, 129, 8192), std::pair(192, 64));
+  EXPECT_EQ(Fp8Shape(kBlocks, 129, 57344), std::pair(192, 112));
+  EXPECT_EQ(MixedRows(kNvFp4, 129, 57344, false), 144);
+  EXPECT_EQ(MixedRows(kNvFp4, 257, 8192, false), 144);
+}
+
+TEST(Tiles, TheConformanceSuiteReachesEveryOne) {
   std::set<int> fp8;
   std::set<int> mixed;
   std::set<int> folded;
-  for (int64_t m = 1; m <= 4096; m += std::min<int64_t>(m, 32)) {
-    for (int64_t n = 512; n <= 32768; n += 512) {
-      fp8.insert(ChooseFp8Tile({kRows, m, n, 4096}, kH100));
-      mixed.insert(ChooseMixedTile({kNvFp4, m, n, 4096}, m <= kDecodeRows, kH100));
-      folded.insert(ChooseFoldedTile({kFolded, m, n, 4096}, m <= kDecodeRows, kH100));
+  constexpr int64_t kDepth = conformance::kTileShapesK;
+  for (auto [n, heights] : conformance::TileShapes()) {
+    std::ranges::copy(conformance::kDecodeHeights, std::back_inserter(heights));
+    for (const int64_t m : heights) {
+      fp8.insert(ChooseFp8Tile({kRows, m, n, kDepth}, kH100));
+      mixed.insert(ChooseMixedTile({kNvFp4, m, n, kDepth}, m <= kDecodeRows, kH100));
+      folded.insert(ChooseFoldedTile({kFolded, m, n, kDepth}, m <= kDecodeRows, kH100));
     }
   }
   EXPECT_EQ(fp8.size(), kFp8Tiles.size());

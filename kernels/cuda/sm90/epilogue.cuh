@@ -17,6 +17,13 @@ namespace qmm::cuda {
 // The width of the boxes in which TMA stores a fragment of `cols` columns.
 constexpr int StoreBoxCols(int cols) { return std::gcd(cols, 64); }
 
+// Two of a fragment's sums, for one store. They are copied, by an addition that changes nothing.
+// The store needs an even and an odd register, which would put each sum in the same bank as the
+// partial sum that the main loop adds to it, and slow that loop by 3%.
+QMM_DEVICE float2 PairToStore(float low, float high) {
+  return {__fadd_rn(low, -0.0f), __fadd_rn(high, -0.0f)};
+}
+
 class StoreEpilogue {
  public:
   // `fragment_cols` is the width of the fragments to come, or 0 if there will be none.
@@ -80,7 +87,9 @@ class StoreEpilogue {
                     LaneIndex() % 4;
       float2* lower = upper + int64_t{4} * n_;
       QMM_UNROLL
-      for (int i = 0; i < kCount; i += 2) (i % 4 ? lower : upper)[i / 4 * 4] = {y[i], y[i + 1]};
+      for (int i = 0; i < kCount; i += 2) {
+        (i % 4 ? lower : upper)[i / 4 * 4] = PairToStore(y[i], y[i + 1]);
+      }
     } else {
       StoreByRows(row, rows, col, y, reinterpret_cast<float*>(buffer));
     }
@@ -141,7 +150,7 @@ class StoreEpilogue {
       QMM_UNROLL
       for (int i = 0; i < kCount; i += 4) {
         *reinterpret_cast<float2*>(at(lane / 4, 2 * i) + lane % 4 * 2) =
-            top == 0 ? float2{y[i], y[i + 1]} : float2{y[i + 2], y[i + 3]};
+            top == 0 ? PairToStore(y[i], y[i + 1]) : PairToStore(y[i + 2], y[i + 3]);
       }
       __syncwarp();
       QMM_NO_UNROLL

@@ -62,8 +62,7 @@ struct FoldedConfig {
   static constexpr int kSteps = 1;
   static constexpr int kBoxesPerStep = 1;
   static constexpr int kBlocks = kTile.blocks_per_multiprocessor;
-  static constexpr int kClusterM = 1;
-  static constexpr int kClusterN = 1;
+  static constexpr int kMulticast = 1;
   static constexpr bool kMaySplit = kTile.splits;
   static constexpr bool kStoresFragments = kDense && !kMaySplit;
   static constexpr bool kStagesScales = false;

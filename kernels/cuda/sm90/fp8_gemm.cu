@@ -19,7 +19,7 @@ absl::Status LaunchTile(gpu::NativeStream stream, const gpu::GemmCall& call) {
 
 template <bool kBlockScaled, size_t... kTiles>
 constexpr auto Launchers(std::index_sequence<kTiles...>) {
-  return std::array{LaunchTile<Fp8Config<kFp8Tiles, kTiles, kBlockScaled>>...};
+  return std::array{LaunchTile<Fp8Config<kFp8Tiles, kTiles, kBlockScaled, 1>>...};
 }
 
 }  // namespace

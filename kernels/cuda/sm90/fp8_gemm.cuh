@@ -1,20 +1,23 @@
 // The consumers for FP8 by FP8, with row, tensor or 128-block scales.
 //
-// One or two warpgroups multiply a K step of 128 into a partial sum, of which the tensor cores keep
-// only about 14 bits, and add that to float32 sums, as DeepGEMM does. While one warpgroup adds, the
-// other has the tensor cores. K is never split, so every tile shape gives the same bits.
+// Each warpgroup multiplies 64 rows by a K step of 128 into a partial sum, of which the tensor
+// cores keep only about 14 bits, and adds that to float32 sums, as DeepGEMM does. While one
+// warpgroup adds, another has the tensor cores. K is never split, so every tile shape gives the
+// same bits.
 #pragma once
 
 #include <array>
 
 #include "kernels/cuda/sm90/block_scales.cuh"
+#include "kernels/cuda/sm90/columns.cuh"
 #include "kernels/cuda/sm90/epilogue.cuh"
 #include "kernels/cuda/sm90/pipeline.cuh"
 #include "kernels/cuda/sm90/wgmma.cuh"
 
 namespace qmm::cuda {
 
-template <const auto& kTiles, int kIndex, bool kBlockScaled>
+// kSlices is the scheduler's.
+template <const auto& kTiles, int kIndex, bool kBlockScaled, int kSlices>
 struct Fp8Config {
   static constexpr Fp8Tile kTile = kTiles[kIndex];
   static constexpr int kM = kTile.m;
@@ -22,25 +25,26 @@ struct Fp8Config {
   static constexpr int kSteps = kTile.steps_per_stage;
   static constexpr int kBoxesPerStep = 1;
   static constexpr int kBlocks = kTile.blocks_per_multiprocessor;
-  static constexpr int kClusterM = kTile.cluster_m;
-  static constexpr int kClusterN = kTile.cluster_n;
-  static constexpr int kCluster = kClusterM * kClusterN;
+  static constexpr int kMulticast = kTile.multicast;
   static constexpr bool kMaySplit = false;
   static constexpr bool kStoresFragments = true;
   static constexpr bool kStagesScales = kBlockScaled;
-  static constexpr int kWarpgroups = kM > 64 ? 2 : 1;
-  static constexpr int kSlabs = kM > 128 ? 2 : 1;  // of 64 rows, in each warpgroup
+  static constexpr int kWarpgroups = CeilDiv(kM, 64);
+  // The partial sums of all of a wide tile's columns would not fit in registers beside its sums.
+  static constexpr int kSlabs = kN > 192 ? 2 : 1;
+  static constexpr int kSlabCols = kN / kSlabs;
   static constexpr int kWarps = 4 * kWarpgroups;
-  static constexpr bool kMovesRegisters = kWarpgroups == 2;
+  static constexpr bool kMovesRegisters = kWarpgroups > 1;
   static_assert(kN % 16 == 0);
   static_assert(kRoundSteps % kSteps == 0, "a stage lies within one round of block scales");
 
   // With fewer than 64 rows, wgmma reads on past `a`, for rows that are never stored.
   using Stage = cuda::Stage<kM, kN, kSteps, kBoxesPerStep, Format::kFp8Row>;
-  using Output = uint16_t[kM / kSlabs / 16][16 * kN];  // for each warp that has rows
-  using Columns = float2[kWarpgroups][kN];             // scale and bias
-  static constexpr int kStepScaleBytes = kBlockScaled ? sizeof(StepScales<kM>) : 0;
-  static constexpr int kScaleLead = kWarpgroups == 2 ? 2 * kLongCopySteps : kRoundSteps;
+  using Output = uint16_t[kM / 16][16 * kN];  // for each warp that has rows
+  using Columns = typename TileColumns<kN, !kBlockScaled>::Buffers[kWarpgroups];
+  using Scales = StepScales<kM, kN, kSlices>;
+  static constexpr int kStepScaleBytes = kBlockScaled ? sizeof(Scales) : 0;
+  static constexpr int kScaleLead = kWarpgroups > 1 ? 2 * kLongCopySteps : kRoundSteps;
   static constexpr int kStages = (SharedBytesPerBlock(kBlocks) - sizeof(Output) - sizeof(Columns) -
                                   256 - ScaleRingSteps(0, kSteps, kScaleLead) * kStepScaleBytes) /
                                  (sizeof(Stage) + kSteps * kStepScaleBytes);
@@ -52,33 +56,13 @@ struct Fp8Config {
     Output output;
     Columns columns;
     RingBarriers<kStages> ring;
-    std::array<StepScales<kM>, kBlockScaled ? kScaleSlots : 0> scales;
+    std::array<Scales, kBlockScaled ? kScaleSlots : 0> scales;
   };
   using Cursor = RingCursor<kStages>;
-  using Sums = float[kSlabs][kN / 2];
+  using Sums = float[kN / 2];
 
   static constexpr int NextScaleSlot(int slot) {
     return slot + kSteps < kScaleSlots ? slot + kSteps : 0;
-  }
-
-  // Starts copying a tile's column scales and bias for one warpgroup.
-  template <int kSlices>
-  static QMM_DEVICE void FetchColumns(const Tile<kSlices>& tile, int n, float2 (&columns)[kN]) {
-    const auto fetch = [](float& to, const float* values, int index, float absent) {
-      if (values == nullptr) {
-        to = absent;
-      } else {
-        CpAsync4(&to, values + index);
-      }
-    };
-    constexpr int kWidth = kN / kSlices;
-    for (int i = threadIdx.x % kWarpgroupThreads; i < kN; i += kWarpgroupThreads) {
-      const WeightsSlice slice = i < kWidth ? tile.slices[0] : tile.slices[kSlices - 1];
-      const gpu::PackedWeights& matrix = *slice.matrix;
-      const int col = min(slice.row + i % kWidth, n - 1);
-      fetch(columns[i].x, matrix.column_scales, col * matrix.column_scale_stride, 1.0f);
-      fetch(columns[i].y, matrix.bias, col, kNoBias);
-    }
   }
 
   // A warpgroup's place in the main loop.
@@ -99,20 +83,17 @@ struct Fp8Config {
   };
 
   // One slab's products of one stage.
-  template <int kSlices>
   struct Products {
-    float partials[kSteps][kN / 2];
-    StepFactors<kN, kSlices> factors[kSteps];
+    float partials[kSteps][kSlabCols / 2];
+    StepFactors<Scales> factors[kSteps];
   };
 
-  template <int kSlices>
-  static QMM_DEVICE void Start(Shared& shared, const Progress& p, int slab,
-                               Products<kSlices>& products) {
+  static QMM_DEVICE void Start(Shared& shared, const Progress& p, int slab, Products& products) {
     if (slab == 0 && !p.known_full) shared.ring.WaitFull(p.at);
     if constexpr (kBlockScaled) {
       QMM_UNROLL
-      for (int i = 0; i < kSteps; ++i) {
-        products.factors[i].Load(shared.scales[p.scale_slot + i], p.warp_row + 64 * slab);
+      for (int i = 0; i < kSteps && slab == 0; ++i) {
+        products.factors[i].Load(shared.scales[p.scale_slot + i], p.warp_row);
       }
     }
     WgmmaFence();
@@ -120,8 +101,8 @@ struct Fp8Config {
     for (int i = 0; i < kSteps; ++i) {
       QMM_UNROLL
       for (int k = 0; k < kStepK; k += kWgmmaBytes) {
-        WgmmaE4M3(products.partials[i], p.a.At((i * kM + slab * 64) * kStepK + k),
-                  p.b.At(i * kN * kStepK + k), k > 0);
+        WgmmaE4M3(products.partials[i], p.a.At(i * kM * kStepK + k),
+                  p.b.At((i * kN + slab * kSlabCols) * kStepK + k), k > 0);
       }
       WgmmaCommitGroup();
     }
@@ -129,10 +110,10 @@ struct Fp8Config {
 
   // Finishes a stage whose first slab has been started, and of which `steps` steps are not stale.
   // From the end of a warpgroup's products to the start of its next ones, the tensor cores have
-  // only the other warpgroup's work. So that span holds little but the additions.
-  template <bool kUsual, int kSlices>
-  static QMM_DEVICE void FinishStage(Shared& shared, Progress& p, const Tile<kSlices>& tile,
-                                     int steps, Products<kSlices>& products, Sums& sums) {
+  // only the other warpgroups' work. So that span holds little but the additions.
+  template <bool kUsual>
+  static QMM_DEVICE void FinishStage(Shared& shared, Progress& p, int steps, Products& products,
+                                     Sums& sums) {
     const int stage = p.at.stage;
     QMM_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab) {
@@ -144,28 +125,28 @@ struct Fp8Config {
         WgmmaWaitGroup(kSteps - 1 - i);
         FenceRegisters(partial);
         if (slab == kSlabs - 1 && i == kSteps - 1) {
-          shared.ring.template Release<kCluster>(stage);
+          shared.ring.template Release<kMulticast>(stage);
           p.known_full = shared.ring.IsFull(p.at);
         }
         if (!kUsual && i > 0 && i >= steps) continue;
-        if constexpr (kBlockScaled) {
-          products.factors[i].template Add<kUsual>(tile.col, partial, sums[slab]);
-        } else {
-          QMM_UNROLL
-          for (int j = 0; j < kN / 2; ++j) sums[slab][j] += partial[j];
+        QMM_UNROLL
+        for (int j = 0, at = slab * kSlabCols / 2; j < kSlabCols / 2; ++j, ++at) {
+          sums[at] = kBlockScaled
+                         ? products.factors[i].template Add<kUsual>(at, partial[j], sums[at])
+                         : sums[at] + partial[j];
         }
       }
       // Without this the compiler puts the additions off, and keeps two slabs' partial sums.
-      FenceRegisters(sums[slab]);
+      FenceRegisters(sums);
     }
   }
 
   // Whether the round from `slot` needs no care in kRows rows from `first_row`. For a whole warp.
-  template <int kSlices, int kRows>
+  template <int kRows>
   static QMM_DEVICE bool RoundIsUsual(const Shared& shared, int slot, int first_row) {
     slot += LaneIndex() % kRoundSteps;
-    return StepFactors<kN, kSlices>::template AreUsual<kRows>(
-        shared.scales[slot < kScaleSlots ? slot : slot - kScaleSlots], first_row);
+    if (slot >= kScaleSlots) slot -= kScaleSlots;
+    return shared.scales[slot].template AreUsual<kRows>(first_row);
   }
 
   // The answer is the same in a whole warpgroup, whose warps must run the very same wgmma.
@@ -175,21 +156,19 @@ struct Fp8Config {
       return __shfl_sync(~0u, shared.scales[p.scale_slot].round_is_usual, 0);
     } else {
       constexpr int kRows = kM / kWarpgroups;
-      return RoundIsUsual<Scheduler::kSlices, kRows>(shared, p.scale_slot,
-                                                     kM > 64 ? p.warp_row / kRows * kRows : 0);
+      return RoundIsUsual<kRows>(shared, p.scale_slot, kM > 64 ? p.warp_row / kRows * kRows : 0);
     }
   }
 
   // The main loop. It takes a round of block scales at a time, or else a stage. A usual one is
   // whole and has usual scales, which is found out while the tensor cores are at work.
-  template <typename Scheduler, int kSlices>
-  static QMM_DEVICE void Multiply(Shared& shared, Progress& p, const Tile<kSlices>& tile,
-                                  Sums& sums) {
+  template <typename Scheduler>
+  static QMM_DEVICE void Multiply(Shared& shared, Progress& p, int steps, Sums& sums) {
     constexpr int kAtOnce = kBlockScaled ? kRoundSteps : kSteps;
-    int left = tile.end_step;
+    int left = steps;
     QMM_NO_UNROLL
     do {
-      Products<kSlices> products;
+      Products products;
       Start(shared, p, 0, products);
       bool usual = kAtOnce == 1 || left >= kAtOnce;
       if constexpr (kBlockScaled) usual &= RoundIsUsual<Scheduler>(shared, p);
@@ -197,15 +176,15 @@ struct Fp8Config {
         QMM_UNROLL
         for (int done = 0; done < kAtOnce; done += kSteps) {
           if (done > 0) Start(shared, p, 0, products);
-          FinishStage<true>(shared, p, tile, kSteps, products, sums);
+          FinishStage<true>(shared, p, kSteps, products, sums);
         }
       } else {
         __syncwarp();  // or the compiler would wait for the products before it branches
-        FinishStage<false>(shared, p, tile, left, products, sums);
+        FinishStage<false>(shared, p, left, products, sums);
         QMM_NO_UNROLL
         for (int done = kSteps; done < min(left, kAtOnce); done += kSteps) {
           Start(shared, p, 0, products);
-          FinishStage<false>(shared, p, tile, left - done, products, sums);
+          FinishStage<false>(shared, p, left - done, products, sums);
         }
       }
       left -= kAtOnce;
@@ -216,52 +195,39 @@ struct Fp8Config {
   static QMM_DEVICE void Consume(const Scheduler& scheduler, const Epilogue& epilogue,
                                  Shared& shared, int warp) {
     const int warpgroup = warp / 4;
-    const int warp_row = warpgroup * kSlabs * 64 + warp % 4 * 16;
+    const int warp_row = warp * 16;
     const int own_row = warp_row + LaneIndex() / 4;
-    auto& columns = shared.columns[warpgroup];
+    TileColumns<kN, !kBlockScaled> columns(shared.columns[warpgroup], warpgroup);
     const uint32_t count = scheduler.count();
-    Progress progress = {MatrixDescriptor(shared.stages[0].a[0][warpgroup * kSlabs * 64]),
+    Progress progress = {MatrixDescriptor(shared.stages[0].a[0][warpgroup * 64]),
                          MatrixDescriptor(shared.stages[0].weights), warp_row};
     const Cursor& at = progress.at;
     for (uint32_t index = scheduler.first(); index < count; index += scheduler.stride()) {
       const auto tile = scheduler[index];
       // The shuffle tells the compiler that whole warps take this branch.
-      if (__shfl_sync(~0u, tile.rows, 0) <= warpgroup * kSlabs * 64) {
+      if (__shfl_sync(~0u, tile.rows, 0) <= warpgroup * 64) {
         for (int step = 0; step < tile.end_step; step += kSteps, progress.Advance()) {
           shared.ring.WaitFull(at);
           __syncwarp();
-          shared.ring.template Release<kCluster>(at.stage);
+          shared.ring.template Release<kMulticast>(at.stage);
         }
         progress.known_full = false;
         continue;
       }
 
       gpu::device::GridDependencyWait();
-      NamedBarrierSync(1 + warpgroup, kWarpgroupThreads);  // the last tile's columns have been read
-      FetchColumns(tile, scheduler.n, columns);
-      float row_scales[kSlabs][2];
+      columns.Fetch(tile, scheduler.n);
+      float row_scales[2] = {};
       QMM_UNROLL
-      for (int i = 0; i < 2 * kSlabs; ++i) {
-        const int row = scheduler.SourceRow(tile, own_row + i / 2 * 64 + i % 2 * 8);
-        row_scales[i / 2][i % 2] = kBlockScaled ? 1.0f : RowScale(scheduler.a, row);
+      for (int i = 0; i < 2 && !kBlockScaled; ++i) {
+        row_scales[i] = RowScale(scheduler.a, scheduler.SourceRow(tile, own_row + 8 * i));
       }
       Sums sums = {};
-      Multiply<Scheduler>(shared, progress, tile, sums);
-
-      CpAsyncWaitAll();
-      NamedBarrierSync(1 + warpgroup, kWarpgroupThreads);
-      QMM_UNROLL
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        const int row = warp_row + 64 * slab;
-        if (row >= min(kM, tile.rows)) break;
-        auto& y = sums[slab];
-        QMM_UNROLL
-        for (int i = 0; i < kN / 2; i += 2) {
-          const auto pair = reinterpret_cast<const float4*>(columns)[i / 4 * 4 + LaneIndex() % 4];
-          y[i] = ScaleAndBias(y[i], row_scales[slab][i / 2 % 2], pair.x, pair.y);
-          y[i + 1] = ScaleAndBias(y[i + 1], row_scales[slab][i / 2 % 2], pair.z, pair.w);
-        }
-        epilogue.StoreFragment(tile.row + row, tile.rows - row, tile.col, y, shared.output[warp]);
+      Multiply<Scheduler>(shared, progress, tile.end_step, sums);
+      columns.Apply(row_scales, sums);
+      if (warp_row < min(kM, tile.rows)) {
+        epilogue.StoreFragment(tile.row + warp_row, tile.rows - warp_row, tile.col, sums,
+                               shared.output[warp]);
       }
     }
     if (LaneIndex() == 0) TmaStoreWaitRead();

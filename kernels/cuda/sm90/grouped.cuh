@@ -26,7 +26,7 @@ class GroupedScheduler : public Operands {
  public:
   static constexpr int kSlices = 2;
   static constexpr int kLoaderThreads = C::kBlocks == 2 ? 32 : 64;
-  static_assert(C::kN == 2 * kSliceRows && C::kClusterM * C::kClusterN == 1 && !C::kMaySplit);
+  static_assert(C::kN == 2 * kSliceRows && C::kMulticast == 1 && !C::kMaySplit);
 
   explicit GroupedScheduler(const gpu::GroupedGemmCall& call)
       : Operands(call.shape, call.a),
@@ -46,11 +46,11 @@ class GroupedScheduler : public Operands {
 
   constexpr int splits() const { return 1; }
   constexpr int cluster() const { return 1; }
-  uint32_t max_blocks() const { return max_tiles_ * across_; }
+  uint32_t max_blocks() const { return max_tiles_ * across_.value(); }
 
   QMM_DEVICE uint32_t first() const { return blockIdx.x; }
   QMM_DEVICE uint32_t stride() const { return gridDim.x; }
-  QMM_DEVICE uint32_t count() const { return *tile_count_ * across_; }
+  QMM_DEVICE uint32_t count() const { return *tile_count_ * across_.value(); }
 
   QMM_DEVICE Tile<2> operator[](uint32_t index) const {
     const gpu::RowTile rows = tiles_[index / across_];
@@ -137,7 +137,7 @@ class GroupedScheduler : public Operands {
   uint32_t max_tiles_;
   int matrices_;
   int tile_cols_;  // of the output
-  uint32_t across_;
+  Divisor across_;
   int real_cols_;  // of the output, without its padding
   int first_slice_step_ = C::kN;
   int second_slice_offset_ = kSliceRows;

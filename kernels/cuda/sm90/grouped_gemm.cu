@@ -13,7 +13,7 @@ namespace {
 
 template <bool kBlockScaled, size_t... kTiles>
 constexpr auto Fp8Launchers(std::index_sequence<kTiles...>) {
-  return std::array{LaunchGrouped<Fp8Config<kGroupedFp8Tiles, kTiles, kBlockScaled>>...};
+  return std::array{LaunchGrouped<Fp8Config<kGroupedFp8Tiles, kTiles, kBlockScaled, 2>>...};
 }
 
 template <size_t... kTiles>

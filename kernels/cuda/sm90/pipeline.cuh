@@ -68,12 +68,7 @@ QMM_DEVICE void LoadWeights(const Scheduler& scheduler, typename C::Shared& shar
   constexpr int kCodeBytes = C::Stage::kCodeBytes;
   constexpr int kScaleBytes = C::Stage::kScaleBytes;
   constexpr int kWidth = C::kN / Scheduler::kSlices;
-  constexpr int kShare = kWidth / C::kClusterM;  // what each block loads for the blocks below it
-  static_assert(kShare % 8 == 0, "a share keeps the swizzle");
   const WeightsLayout& layout = scheduler.layout;
-  const int rank_m = blockIdx.x % C::kClusterM;
-  const uint16_t same_cols = ((1 << C::kClusterM) - 1)
-                             << (blockIdx.x - rank_m) % (C::kClusterM * C::kClusterN);
   const auto scale_bytes = [&](auto rows) {
     return (rows >> layout.scale_row_shift) * kScaleBytes;
   };
@@ -97,13 +92,12 @@ QMM_DEVICE void LoadWeights(const Scheduler& scheduler, typename C::Shared& shar
         uint8_t* to = shared.stages[at.stage].weights[i];
         QMM_UNROLL
         for (int s = 0; s < Scheduler::kSlices; ++s) {
-          const int row = tile.slices[s].row + rank_m * kShare;
-          const int rows = layout.StoredRows(row, kShare);
+          const int row = tile.slices[s].row;
+          const int rows = layout.StoredRows(row, kWidth);
           if (rows == 0) continue;
           const int64_t from = layout.RowIndex(step + i, row);
-          TmaLoad1D<(C::kClusterM > 1)>(to + (s * kWidth + rank_m * kShare) * kCodeBytes,
-                                        packed[s] + from * kCodeBytes, rows * kCodeBytes, full,
-                                        same_cols);
+          TmaLoad1D(to + s * kWidth * kCodeBytes, packed[s] + from * kCodeBytes, rows * kCodeBytes,
+                    full);
           if constexpr (kScaleBytes > 0) {
             TmaLoad1D(to + C::kN * kCodeBytes + scale_bytes(s * kWidth),
                       packed[s] + layout.scales_offset + scale_bytes(from), scale_bytes(rows),
@@ -127,10 +121,10 @@ inline constexpr ScaleCopiers kScaleCopiers =
     : C::kBlocks > 1                ? ScaleCopiers::kTmaWarp
                                     : ScaleCopiers::kOwnWarp;
 
-// Two warpgroups keep the tensor cores so busy that they have no time to check the scales.
+// Several warpgroups keep the tensor cores so busy that they have no time to check the scales.
 template <typename C, typename Scheduler>
 inline constexpr bool kProducerChecksScales =
-    kScaleCopiers<C, Scheduler> == ScaleCopiers::kOwnWarp && C::kWarps == 8;
+    kScaleCopiers<C, Scheduler> == ScaleCopiers::kOwnWarp && C::kWarps > 4;
 
 // Loads the activations' values, their block scales, or both. This is not done on the warp of the
 // weights, where the first activations would queue behind a whole ring of early weights.
@@ -157,7 +151,7 @@ QMM_DEVICE void LoadActivations(const Scheduler& scheduler, typename C::Shared& 
           if (step % kLongCopySteps == 0) CpAsyncWaitAll();
           __syncwarp();
           if (step % kRoundSteps == 0) {
-            const bool usual = C::template RoundIsUsual<1, C::kM>(shared, scale_slot, 0);
+            const bool usual = C::template RoundIsUsual<C::kM>(shared, scale_slot, 0);
             if (thread == 0) shared.scales[scale_slot].round_is_usual = usual;
           }
           if (thread == 0) full.Arrive();
@@ -201,9 +195,15 @@ QMM_KERNEL((kGemmThreads<C, Scheduler>), C::kBlocks)
 void GemmKernel(QMM_PARAMS(Params) params) {
   using enum ScaleCopiers;
   constexpr ScaleCopiers kCopiers = kScaleCopiers<C, Scheduler>;
-  constexpr int kMulticast = C::kClusterM * C::kClusterN;
-  // Threads that gather rows keep their addresses in registers.
-  constexpr int kProducerRegisters = Scheduler::kLoaderThreads == 1 ? 40 : 56;
+  // Threads that gather rows or copy scales keep addresses in registers. The consumers get the rest
+  // of what the block was launched with. Registers are dealt out in eights.
+  constexpr int kProducerRegisters = Scheduler::kLoaderThreads > 1 ? 56
+                                     : kCopiers != kNone           ? 32
+                                                                   : 24;
+  constexpr int kWarpgroups = C::kWarps / 4 + 1;
+  constexpr int kAllRegisters = 512 / kWarpgroups / 8 * 8 * kWarpgroups;
+  constexpr int kConsumerRegisters =
+      (kAllRegisters - kProducerRegisters) / (kWarpgroups - 1) / 8 * 8;
   auto& shared = DynamicShared<typename C::Shared>();
   const int warp = WarpIndex();
   if (threadIdx.x < C::kStages) {
@@ -211,11 +211,11 @@ void GemmKernel(QMM_PARAMS(Params) params) {
                               : kCopiers == kTmaWarp || kCopiers == kOwnWarp ? 32
                                                                              : 0;
     shared.ring.full[threadIdx.x].Init(1 + Scheduler::kLoaderThreads + scale_threads);
-    shared.ring.empty[threadIdx.x].Init(C::kWarps * kMulticast);
+    shared.ring.empty[threadIdx.x].Init(C::kWarps * C::kMulticast);
     FenceMbarrierInit();
     FenceProxyAsync();
   }
-  kMulticast > 1 ? ClusterSync() : __syncthreads();
+  C::kMulticast > 1 ? ClusterSync() : __syncthreads();
 
   if (warp >= C::kWarps) {
     if constexpr (C::kMovesRegisters) SetMaxNRegDec<kProducerRegisters>();
@@ -233,7 +233,7 @@ void GemmKernel(QMM_PARAMS(Params) params) {
         LoadActivations<C, false, true>(params.scheduler, shared, loader - 32);
     }
   } else {
-    if constexpr (C::kMovesRegisters) SetMaxNRegInc<(504 - kProducerRegisters) / 2>();
+    if constexpr (C::kMovesRegisters) SetMaxNRegInc<kConsumerRegisters>();
     C::Consume(params.scheduler, params.epilogue, shared, warp);
     // A block without tiles waits too, or this kernel could end before the previous one.
     gpu::device::GridDependencyWait();

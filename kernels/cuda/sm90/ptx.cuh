@@ -137,26 +137,17 @@ class Mbarrier {
   uint64_t state_;
 };
 
-// TMA loads count their bytes on `done`. With kMulticast, every block of the cluster that is in the
-// mask `blocks` gets the bytes and the count.
-template <bool kMulticast = false>
-QMM_DEVICE void TmaLoad1D(void* to, const void* from, int bytes, Mbarrier& done,
-                          uint16_t blocks = 0) {
-  if constexpr (kMulticast) {
-    asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
-        "[%0], [%1], %2, [%3], %4;" ::"r"(SharedAddress(to)),
-        "l"(from), "r"(bytes), "r"(done.address()), "h"(blocks)
-        : "memory");
-  } else {
-    asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
-        "[%0], [%1], %2, [%3];" ::"r"(SharedAddress(to)),
-        "l"(from), "r"(bytes), "r"(done.address())
-        : "memory");
-  }
+// TMA loads count their bytes on `done`.
+QMM_DEVICE void TmaLoad1D(void* to, const void* from, int bytes, Mbarrier& done) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1], %2, [%3];" ::"r"(SharedAddress(to)),
+      "l"(from), "r"(bytes), "r"(done.address())
+      : "memory");
 }
 
+// With kMulticast, every block of the cluster that is in the mask `blocks` gets the bytes and the
+// count.
 template <bool kMulticast = false>
 QMM_DEVICE void TmaLoad2D(void* to, const CUtensorMap& map, int row, int col, Mbarrier& done,
                           uint16_t blocks = 0) {

@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "kernels/base/status_macros.h"
+#include "kernels/cuda/sm90/divisor.h"
 #include "kernels/cuda/sm90/layout.h"
 #include "kernels/cuda/sm90/ptx.cuh"
 #include "kernels/gpu/gemm.h"
@@ -66,27 +67,26 @@ class DenseScheduler : public Operands {
     return scheduler;
   }
 
-  constexpr int splits() const { return C::kMaySplit ? splits_ : 1; }
-  constexpr int cluster() const { return C::kClusterM * C::kClusterN * splits(); }
+  constexpr int splits() const { return Splits().value(); }
+  constexpr int cluster() const { return kMulticast * splits(); }
   uint32_t max_blocks() const { return count() * cluster(); }
 
-  QMM_DEVICE uint32_t first() const { return blockIdx.x / cluster(); }
-  QMM_DEVICE uint32_t stride() const { return gridDim.x / cluster(); }
+  QMM_DEVICE uint32_t first() const { return blockIdx.x / kMulticast / Splits(); }
+  QMM_DEVICE uint32_t stride() const { return gridDim.x / kMulticast / Splits(); }
   constexpr uint32_t count() const { return down_ * across_; }
 
   QMM_DEVICE Tile<1> operator[](uint32_t index) const {
-    constexpr uint32_t kBand = 2048 / (C::kM * C::kClusterM);
-    const uint32_t top = index / across_ / kBand * kBand;
-    const uint32_t height = min(kBand, down_ - top);
+    const uint32_t top = index / band_tiles_ * kBand;
+    const Divisor height = top + kBand < down_ ? Divisor(kBand) : last_height_;
     const uint32_t within = index - top * across_;
-    const int row = ((top + within % height) * C::kClusterM + blockIdx.x % C::kClusterM) * C::kM;
-    const int col = (within / height * C::kClusterN + RankN()) * C::kN;
-    const int split = blockIdx.x % splits();
+    const int row = (top + within % height) * C::kM;
+    const int col = (within / height * kMulticast + Rank()) * C::kN;
+    const uint32_t split = blockIdx.x % Splits();
     return {.row = row,
             .rows = m_ - row,
             .col = col,
-            .first_step = layout.steps * split / splits(),
-            .end_step = layout.steps * (split + 1) / splits(),
+            .first_step = static_cast<int>(layout.steps * split / Splits()),
+            .end_step = static_cast<int>(layout.steps * (split + 1) / Splits()),
             .slices = {{&weights_, col}}};
   }
 
@@ -101,7 +101,7 @@ class DenseScheduler : public Operands {
     QMM_DEVICE Loader(const DenseScheduler& scheduler, const Tile<1>& tile, int /*thread*/)
         : scheduler_(scheduler),
           tile_(tile),
-          row_(tile.row + RankN() * kShare),
+          row_(tile.row + Rank() * kShare),
           rows_left_(scheduler.m_ - row_),
           box_bytes_(max(0, min(C::kM, tile.rows)) * kBoxBytes),
           map_(scheduler.maps_[rows_left_ < kShare]) {
@@ -111,13 +111,10 @@ class DenseScheduler : public Operands {
     // Arrives at `full` once. Rows that do not exist are left stale, and their sums are not stored.
     template <typename Boxes>
     QMM_DEVICE void Load(Boxes& to, int first_box, int boxes, Mbarrier& full) const {
-      constexpr int kEveryRankN =
-          ((1 << C::kClusterM * C::kClusterN) - 1) / ((1 << C::kClusterM) - 1);
       full.ArriveExpectTx(boxes * box_bytes_);
       for (int i = 0; i < boxes && rows_left_ > 0; ++i) {
-        TmaLoad2D<(C::kClusterN > 1)>(to[i][RankN() * kShare], map_, row_,
-                                      (first_box + i) * kBoxBytes, full,
-                                      kEveryRankN << blockIdx.x % C::kClusterM);
+        TmaLoad2D<(kMulticast > 1)>(to[i][Rank() * kShare], map_, row_, (first_box + i) * kBoxBytes,
+                                    full, (1 << kMulticast) - 1);
       }
     }
 
@@ -137,25 +134,32 @@ class DenseScheduler : public Operands {
   };
 
  private:
+  static constexpr uint32_t kMulticast = C::kMulticast;
+  static constexpr uint32_t kBand = 2048 / C::kM;  // its height in tiles
   // The rows that each block loads for the blocks beside it.
-  static constexpr int kShare = C::kM / C::kClusterN;
+  static constexpr int kShare = C::kM / kMulticast;
   static_assert(kShare % 8 == 0, "a share keeps the swizzle");
 
   DenseScheduler(const gpu::GemmCall& call, int splits)
       : Operands(call.shape, call.a),
         weights_(call.weights),
         m_(static_cast<int>(call.shape.m)),
-        down_(CeilDiv(call.shape.m, C::kM * C::kClusterM)),
-        across_(CeilDiv(call.shape.n, C::kN * C::kClusterN)),
+        down_(CeilDiv(call.shape.m, C::kM)),
+        across_(CeilDiv(call.shape.n, C::kN * kMulticast)),
+        band_tiles_(kBand * across_),
+        last_height_((down_ - 1) % kBand + 1),
         splits_(splits) {}
 
-  static QMM_DEVICE int RankN() { return blockIdx.x / C::kClusterM % C::kClusterN; }
+  constexpr Divisor Splits() const { return C::kMaySplit ? splits_ : Divisor(1); }
+  static QMM_DEVICE int Rank() { return blockIdx.x % kMulticast; }
 
   gpu::PackedWeights weights_;
   int m_;
   uint32_t down_;
   uint32_t across_;
-  uint32_t splits_;
+  Divisor band_tiles_;
+  Divisor last_height_;  // of the last band
+  Divisor splits_;
   CUtensorMap maps_[2] = {};  // for whole shares, and for the last rows
 };
 

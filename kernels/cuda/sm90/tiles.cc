@@ -21,7 +21,7 @@ double Steps(const gpu::GemmShape& shape) { return CeilDiv(shape.k, gpu::kStepK)
 // A K step of the mixed kernel takes as long as the slower of widening and multiplying.
 double MixedStepCost(const MixedTile& tile) {
   if (tile.n < kMixedTileN) return 200 + 1.65 * tile.m;
-  return std::max(300 + 2.6 * tile.m, 4.6 * tile.m);
+  return std::max(300 + 2.6 * tile.m, 40 + 4.4 * tile.m);
 }
 
 // A whole product in the mixed or the folded kernel, from the costs of a step and of an output.
@@ -39,19 +39,15 @@ double TransposedCost(const gpu::GemmShape& shape, const MixedTile& tile, double
 
 int ChooseFp8Tile(const gpu::GemmShape& shape, int multiprocessors) {
   return Cheapest(kFp8Tiles, [&](const Fp8Tile& tile) {
-    const int cluster = tile.cluster_m * tile.cluster_n;
-    const int64_t blocks = CeilDiv(shape.m, tile.m * tile.cluster_m) *
-                           CeilDiv(shape.n, tile.n * tile.cluster_n) * cluster;
+    const int64_t blocks =
+        CeilDiv(shape.m, tile.m) * RoundUp(CeilDiv(shape.n, tile.n), tile.multicast);
     const int64_t waves = CeilDiv(blocks, multiprocessors);
     // A step pays for multiplying whole slabs of 64 rows, and for loading the rows that exist.
     const double area = std::max(tile.m, 64) * tile.n;
-    double step = 20 + 0.0164 * area + 1.9 * (std::min<int64_t>(tile.m, shape.m) + tile.n);
-    // Such a tile may meet a second block of weights at any sixteenth column, and pays to choose.
-    if (shape.pair.weights == Format::kFp8_128x128 && tile.m >= 128 && tile.n == 112) {
-      step *= tile.m > 128 ? 1.17 : 1.1;
-    }
+    const double rows = std::min<int64_t>(tile.m, shape.m) * (tile.multicast > 1 ? 0.9 : 1);
+    const double step = 20 + 0.0164 * area + 1.9 * (rows + tile.n);
     const double overlap = tile.blocks_per_multiprocessor > 1 ? 500 * (waves - 1) : 0;
-    return waves * (Steps(shape) * step + 0.063 * area) - overlap + (cluster > 1 ? 5000 : 0);
+    return waves * (Steps(shape) * step + 0.063 * area) - overlap + (tile.multicast > 1 ? 5000 : 0);
   });
 }
 

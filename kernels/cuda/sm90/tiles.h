@@ -24,20 +24,21 @@ constexpr int SharedBytesPerBlock(int blocks) { return (228 / blocks - 1) << 10;
 
 // For FP8 by FP8. Every tile sums in the same order.
 struct Fp8Tile {
-  int m;  // up to 64 on one warpgroup; 128 or 256 on two
+  int m;  // a warpgroup takes up to 64
   int n;
   int blocks_per_multiprocessor;
   int steps_per_stage;  // narrow tiles multiply several K steps between waits
-  int cluster_m;        // blocks that share their weights by multicast
-  int cluster_n;        // blocks that share their activations
+  int multicast;        // how many blocks, side by side, share their activations' loads
 };
 
-inline constexpr std::array<Fp8Tile, 19> kFp8Tiles = {{
-    {16, 32, 1, 4, 1, 1},   {16, 48, 1, 4, 1, 1},   {32, 32, 1, 4, 1, 1},   {32, 48, 1, 4, 1, 1},
-    {64, 32, 1, 4, 1, 1},   {64, 48, 1, 2, 1, 1},   {64, 64, 1, 2, 1, 1},   {64, 80, 1, 2, 1, 1},
-    {64, 96, 1, 2, 1, 1},   {64, 112, 1, 2, 1, 1},  {64, 128, 1, 2, 1, 1},  {64, 112, 2, 1, 1, 1},
-    {128, 96, 1, 1, 1, 1},  {128, 112, 1, 1, 1, 1}, {128, 128, 1, 1, 1, 1}, {128, 160, 1, 1, 2, 1},
-    {128, 192, 1, 1, 2, 1}, {256, 112, 1, 1, 1, 2}, {256, 128, 1, 1, 1, 2},
+inline constexpr std::array<Fp8Tile, 26> kFp8Tiles = {{
+    {16, 32, 1, 4, 1},   {16, 48, 1, 4, 1},   {32, 32, 1, 4, 1},   {32, 48, 1, 4, 1},
+    {64, 32, 1, 4, 1},   {64, 48, 1, 2, 1},   {64, 64, 1, 2, 1},   {64, 80, 1, 2, 1},
+    {64, 96, 1, 2, 1},   {64, 112, 1, 2, 1},  {64, 128, 1, 2, 1},  {64, 112, 2, 1, 1},
+    {128, 64, 1, 1, 1},  {128, 80, 1, 1, 1},  {128, 96, 1, 1, 1},  {128, 112, 1, 1, 1},
+    {128, 128, 1, 1, 1}, {128, 160, 1, 1, 1}, {128, 192, 1, 1, 1}, {128, 224, 1, 1, 1},
+    {128, 256, 1, 1, 1}, {192, 64, 1, 1, 1},  {192, 80, 1, 1, 1},  {192, 96, 1, 1, 1},
+    {192, 112, 1, 1, 1}, {192, 128, 1, 1, 2},
 }};
 
 // For BF16 by anything. Every tile sums in the same order, given the number of splits.
@@ -49,16 +50,20 @@ struct MixedTile {
 };
 
 inline constexpr int kMixedTileN = 128;
-inline constexpr std::array<MixedTile, 10> kMixedTiles = {{
+inline constexpr std::array<MixedTile, 14> kMixedTiles = {{
     {16, 128, 2, true},
     {32, 128, 2, true},
     {64, 128, 2, true},
     {64, 64, 2, false},
+    {96, 64, 1, false},
     {128, 64, 1, false},
-    {64, 128, 1, false},
+    {80, 128, 1, false},
     {96, 128, 1, false},
     {128, 128, 1, false},
+    {144, 128, 1, false},
+    {160, 128, 1, false},
     {192, 128, 1, false},
+    {224, 128, 1, false},
     {256, 128, 1, false},
 }};
 
@@ -85,9 +90,9 @@ constexpr bool Fits(const MixedTile& tile, Format weights) {
 // The tiles of grouped products, by height. Their weights are two slices of this many rows.
 inline constexpr int kSliceRows = 64;
 inline constexpr std::array<Fp8Tile, 3> kGroupedFp8Tiles = {{
-    {16, 128, 2, 1, 1, 1},
-    {64, 128, 2, 1, 1, 1},
-    {128, 128, 1, 2, 1, 1},
+    {16, 128, 2, 1, 1},
+    {64, 128, 2, 1, 1},
+    {128, 128, 1, 2, 1},
 }};
 inline constexpr std::array<MixedTile, 5> kGroupedMixedTiles = {{
     {16, 128, 2, false},

@@ -1,10 +1,12 @@
 // A row has the same bits in every tile that a back end chooses for a layer-sized product.
 
 #include <algorithm>
+#include <optional>
+#include <span>
 #include <utility>
-#include <vector>
 
 #include "kernels/tools/conformance/fixtures.h"
+#include "kernels/tools/conformance/tile_shapes.h"
 
 namespace qmm::conformance {
 namespace {
@@ -26,13 +28,14 @@ HostMatrix Repeated(const HostMatrix& dense, int64_t rows) {
 class Tiles : public PairTest {
  protected:
   // The first height is held to the reference, and all of them to its bits.
-  void ExpectSameBits(const PackedWeights& weights, const std::vector<int64_t>& heights) {
+  void ExpectSameBits(const PackedWeights& weights, std::span<const int64_t> heights,
+                      const std::optional<HostMatrix>& bias) {
     const HostMatrix& b = weights.source.matrix;
     const HostMatrix a = Activations(random_, DType::kBF16, kPeriod, b.cols);
     const Placement place = {OnCpu() ? Memory::kHost : Memory::kDevice};
     GemmJob job = {.a = Repeated(a, heights.front()),
                    .quantize = {a_format_},
-                   .bias = Activations(random_, DType::kF32, 1, b.rows),
+                   .bias = bias,
                    .from = place,
                    .to = place};
     ASSERT_OK_AND_ASSIGN(const auto wide,
@@ -51,19 +54,29 @@ class Tiles : public PairTest {
 };
 FOR_EVERY_PAIR(Tiles);
 
-// On 132 multiprocessors these shapes reach every tile that the cuda back end chooses. Calls of up
-// to 64 rows may have an order of sums of their own.
 TEST_P(Tiles, AllGiveTheSameBits) {
   if (settings.size != Size::kLarge) GTEST_SKIP() << "only at --size=large";
-  const std::pair<int64_t, std::vector<int64_t>> layers[] = {
-      {1000, {65, 193, 257, 385, 833, 1025, 1537, 2049}},
-      {4504, {65, 129, 193, 257, 513, 1537}},
-      {7000, {65, 129, 257, 449, 513, 1537, 1793, 3585}},
-      {12400, {65, 641}}};
-  for (const auto& [n, heights] : layers) {
-    ASSERT_OK_AND_ASSIGN(const auto weights, RandomWeights(n, 1100));
-    ExpectSameBits(weights, {kPeriod, 16, 17, 64});
-    ExpectSameBits(weights, heights);
+  for (const auto& [n, heights] : TileShapes()) {
+    ASSERT_OK_AND_ASSIGN(const auto weights, RandomWeights(n, kTileShapesK));
+    const HostMatrix bias = Activations(random_, DType::kF32, 1, n);
+    ExpectSameBits(weights, kDecodeHeights, bias);
+    ExpectSameBits(weights, heights, bias);
+  }
+}
+
+// A kernel must notice such a block wherever it lies in a tile. There is no bias to hide it.
+TEST_P(Tiles, AllGiveTheSameBitsWhereTwoBlockScalesUnderflowTogether) {
+  if (settings.size != Size::kLarge || a_format_ != Format::kFp8_1x128) {
+    GTEST_SKIP() << "only at --size=large, and with float32 block scales on both sides";
+  }
+  for (const auto& [n, heights] : TileShapes()) {
+    HostMatrix b = RandomOperand(random_, b_format_, n, kTileShapesK);
+    for (int64_t i = 0; i < ScaleCount(b); ++i) {
+      if (i / ScaleCols(b_format_, b.cols) % 3 == 0) SetScale(b, i, 0x1.357bdp-126f);
+    }
+    ASSERT_OK_AND_ASSIGN(const auto weights, Pack(stream(), {std::move(b)}));
+    ExpectSameBits(weights, kDecodeHeights, std::nullopt);
+    ExpectSameBits(weights, heights, std::nullopt);
   }
 }
 

@@ -1,0 +1,28 @@
+// Products that, on 132 multiprocessors, reach every tile of the cuda back end's Hopper kernels.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+namespace qmm::conformance {
+
+struct TileShape {
+  int64_t n;
+  std::vector<int64_t> heights;
+};
+
+inline constexpr int64_t kTileShapesK = 1100;
+
+// For every N too. Calls of up to 64 rows may have an order of sums of their own.
+inline constexpr std::array<int64_t, 4> kDecodeHeights = {5, 16, 17, 64};
+
+inline std::vector<TileShape> TileShapes() {
+  return {{1000, {65, 193, 897, 1793, 2305, 3329}},
+          {4504, {65, 129, 193, 257, 673}},
+          {7000, {65, 97, 161, 321, 513, 2049}},
+          {12400, {65, 97, 129, 193, 641}},
+          {28008, {65, 513}}};
+}
+
+}  // namespace qmm::conformance
