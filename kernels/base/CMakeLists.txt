@@ -2,6 +2,8 @@ qmm_library(qmm_base SOURCES copy_crew.cc host.cc utf8.cc DEPS absl::strings Thr
 set_target_properties(qmm_base PROPERTIES EXPORT_NAME base)
 install(TARGETS qmm_base EXPORT qmm)
 
+qmm_library(qmm_scratch_tally SOURCES scratch_tally.cc)
+
 option(QMM_EXTERNAL_PLUGINS "Load plugins other than the built-in back ends" ON)
 qmm_library(qmm_build_info SOURCES build_info.cc DEPS qmm_plugin)
 target_compile_definitions(qmm_build_info PRIVATE

@@ -4,7 +4,8 @@ qmm_library(qmm_cpu
   SOURCES aligned_buffer.cc amx.cc backend.cc expert_products.cc feed_forward.cc gemm.cc kernels.cc
           multiplier.cc operands.cc patch_quantizer.cc pieces.cc quantize.cc signal.cc tasks.cc
           thread_pool.cc tiling.cc weight_memory.cc weights.cc wide_range.cc
-  DEPS qmm_backend_interface qmm_base qmm_reference absl::function_ref hwy::hwy Threads::Threads)
+  DEPS qmm_backend_interface qmm_base qmm_reference qmm_scratch_tally absl::function_ref hwy::hwy
+       Threads::Threads)
 set_target_properties(qmm_cpu PROPERTIES CXX_VISIBILITY_PRESET hidden)
 # Sums stay in registers only once the loops over a tile are unrolled. Under sanitizers nothing
 # would, and the unrolled code is slow to instrument.

@@ -5,6 +5,8 @@
 #include <cstdlib>
 #include <memory>
 
+#include "kernels/base/scratch_tally.h"
+
 namespace qmm::cpu {
 
 // Aligned to 256 bytes, on huge pages when large, and released by std::free. Throws std::bad_alloc.
@@ -30,6 +32,22 @@ class AlignedBuffer {
 
   std::unique_ptr<void, Free> data_;
   int64_t capacity_ = 0;
+};
+
+// An AlignedBuffer that counts as the back end's scratch memory.
+class ScratchBuffer : AlignedBuffer {
+ public:
+  using AlignedBuffer::as;
+
+  void Reserve(int64_t bytes) {
+    if (bytes <= capacity()) return;
+    tally_.Set(0);  // as it stays if the allocation fails
+    AlignedBuffer::Reserve(bytes);
+    tally_.Set(bytes);
+  }
+
+ private:
+  ScratchTally tally_;
 };
 
 }  // namespace qmm::cpu

@@ -118,6 +118,7 @@ class CpuBackend final : public Backend {
   const BackendInfo& info() const override { return info_; }
 
   absl::StatusOr<int64_t> FreeBytes() override { return AvailableMemory(); }
+  int64_t ScratchBytes() const override { return ScratchTally::Total(); }
 
   absl::StatusOr<std::unique_ptr<Stream>> CreateStream() override {
     return std::make_unique<CpuStream>(kernels_, pool_, weight_memory_);

@@ -97,14 +97,14 @@ class FeedForwardRunner {
   int64_t up_stride_ = 0;
   int64_t result_stride_ = 0;
   int64_t scratch_stride_ = 0;
-  AlignedBuffer scratch_rows_;
+  ScratchBuffer scratch_rows_;
 
   // The current wave.
   std::vector<Token> tokens_;
   std::vector<Choice> choices_;  // [tokens, top_k]
   std::vector<int> rows_;        // the choices that are in the layer, sorted by expert
   std::vector<int> expert_starts_;
-  AlignedBuffer results_;  // BF16, a row for each choice
+  ScratchBuffer results_;  // BF16, a row for each choice
 
   // The current pass.
   std::vector<Group> up_groups_;
@@ -113,7 +113,7 @@ class FeedForwardRunner {
   Operands hidden_;
   ExpertProducts up_;  // and the gate's
   ExpertProducts down_;
-  AlignedBuffer up_products_;  // float32; a separate gate's come before the up matrix's
+  ScratchBuffer up_products_;  // float32; a separate gate's come before the up matrix's
 };
 
 }  // namespace qmm::cpu

@@ -48,7 +48,7 @@ class GemmRunner {
   bool activations_complete_ = false;
   std::vector<QuantizeSegment> to_quantize_;
   std::vector<QuantizeStats> stats_;
-  AlignedBuffer quantized_;
+  ScratchBuffer quantized_;
 
   // The rows of a batch that are multiplied together, whichever segments they come from.
   std::vector<Row> wave_;

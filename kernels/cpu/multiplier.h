@@ -51,7 +51,7 @@ class Multiplier {
 
   const Kernels& kernels_;
   const int threads_;
-  AlignedBuffer workspaces_;  // one for each thread
+  ScratchBuffer workspaces_;  // one for each thread
 };
 
 }  // namespace qmm::cpu

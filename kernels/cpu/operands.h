@@ -46,8 +46,8 @@ class Operands {
   int64_t chunks_ = 0;
   float gain_ = 1.0f;
   std::vector<Row> rows_;
-  AlignedBuffer words_;
-  AlignedBuffer block_scales_;
+  ScratchBuffer words_;
+  ScratchBuffer block_scales_;
 };
 
 }  // namespace qmm::cpu

@@ -2,7 +2,7 @@
 qmm_library(qmm_gpu_host
   SOURCES backend.cc batch_gemm.cc feed_forward.cc layer.cc memory.cc row_launcher.cc stream.cc
     weights.cc workspace.cc
-  DEPS qmm_backend_interface qmm_reference)
+  DEPS qmm_backend_interface qmm_reference qmm_scratch_tally)
 
 # Each back end compiles these with its own compiler and QMM_DEVICE_HEADER.
 set(kernels amax.cu convert.cu dequantize.cu quantize.cu routing.cu stage_rows.cu swizzle.cu)

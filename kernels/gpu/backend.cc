@@ -37,6 +37,8 @@ class DeviceBackend final : public Backend {
     return runtime::FreeBytes();
   }
 
+  int64_t ScratchBytes() const override { return ScratchTally::Total(); }
+
   absl::StatusOr<std::unique_ptr<Stream>> CreateStream() override {
     QMM_RETURN_IF_ERROR(UseDevice());
     return gpu::CreateStream(device_, architecture_, weights_memory_);

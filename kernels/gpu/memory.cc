@@ -49,6 +49,7 @@ absl::StatusOr<void*> Arena::TakeBytes(int64_t bytes) {
     const int64_t size = SizeClass(std::max(bytes, std::min(taken_, kMostKept)));
     QMM_ASSIGN_OR_RETURN(Allocation chunk, Allocation::Create(memory_, size));
     chunks_.push_back(std::move(chunk));
+    Count();
   }
   taken_ += bytes;
   peak_ = std::max(peak_, taken_);
@@ -69,7 +70,14 @@ bool Arena::Tidy() {
   } else if (auto joined = Allocation::Create(memory_, SizeClass(peak_)); joined.ok()) {
     chunks_.push_back(*std::move(joined));
   }
+  Count();
   return true;
+}
+
+void Arena::Count() {
+  int64_t bytes = 0;
+  for (const Allocation& chunk : chunks_) bytes += chunk.bytes();
+  tally_.Set(bytes);
 }
 
 absl::StatusOr<WeightsMemory::Block> WeightsMemory::TakeResident(int64_t bytes) {

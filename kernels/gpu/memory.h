@@ -10,6 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/base/range_allocator.h"
+#include "kernels/base/scratch_tally.h"
 #include "kernels/formats/matrix.h"
 
 namespace qmm::gpu {
@@ -60,9 +61,11 @@ class Arena {
 
  private:
   absl::StatusOr<void*> TakeBytes(int64_t bytes);
+  void Count();
 
   Memory memory_;
   std::vector<Allocation> chunks_;
+  ScratchTally tally_;
   size_t current_ = 0;  // the chunk being handed out
   int64_t offset_ = 0;  // within it
   int64_t taken_ = 0;   // since Rewind

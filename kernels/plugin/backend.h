@@ -185,6 +185,8 @@ class Backend {
 
   virtual const BackendInfo& info() const = 0;
   virtual absl::StatusOr<int64_t> FreeBytes() = 0;
+  // The working memory that its streams keep from call to call. Never waits.
+  virtual int64_t ScratchBytes() const { return 0; }
   virtual absl::StatusOr<std::unique_ptr<Stream>> CreateStream() = 0;
 
   // kPinned or kDevice memory, aligned to 256 bytes and not cleared. Slow, so callers keep pools.

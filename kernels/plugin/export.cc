@@ -83,6 +83,8 @@ QmmCode FreeBytes(void* backend, int64_t* bytes, QmmError* error) {
   });
 }
 
+int64_t ScratchBytes(void* backend) { return BackendOf(backend).ScratchBytes(); }
+
 QmmCode Allocate(void* backend, QmmMemory memory, int64_t bytes, void** data, QmmError* error) {
   return Answer(error, [&]() -> absl::Status {
     QMM_ASSIGN_OR_RETURN(const Buffer buffer, BackendOf(backend).Allocate(Memory{memory}, bytes));
@@ -243,7 +245,8 @@ QmmBackendApi MakeApi(const char* name, BackendFactory factory) {
           .prepare_layer = PrepareLayer,
           .destroy_layer = DestroyLayer,
           .feed_forward = FeedForward,
-          .reorder_scales = ReorderScales};
+          .reorder_scales = ReorderScales,
+          .scratch_bytes = ScratchBytes};
 }
 
 }  // namespace

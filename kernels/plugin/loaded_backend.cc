@@ -309,6 +309,10 @@ class LoadedBackend final : public Backend {
     return bytes;
   }
 
+  int64_t ScratchBytes() const override {
+    return api_.scratch_bytes ? api_.scratch_bytes(handle_) : 0;
+  }
+
   absl::StatusOr<std::unique_ptr<Stream>> CreateStream() override {
     void* stream = handle_;
     if (api_.create_stream) QMM_RETURN_IF_ERROR(Call(api_.create_stream, handle_, &stream));

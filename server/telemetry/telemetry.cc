@@ -81,6 +81,8 @@ class Levels final : public prometheus::Collectable {
               engine_.uploads.used()),
         gauge("qmm_resident_bytes", "Device memory of named weights.", engine_.weights.bytes()),
         gauge("qmm_resident_weights", "Named weights.", engine_.weights.count()),
+        gauge("qmm_scratch_bytes", "Working memory that the back end keeps between calls.",
+              engine_.backend.ScratchBytes()),
         gauge("qmm_region_bytes", "Memory shared with local callers.",
               engine_.regions.quota().used()),
         gauge("process_resident_memory_bytes", "Resident memory of the process.",

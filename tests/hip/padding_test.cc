@@ -55,6 +55,15 @@ class PaddingTest : public testing::Test {
   std::unique_ptr<Weights> weights_;
 };
 
+TEST_F(PaddingTest, PaddedRowsCountAsScratchUntilTheirStreamIsGone) {
+  constexpr int64_t kRows = 512;
+  HostMatrix output = HostMatrix::Dense(DType::kBF16, kRows, 1);
+  ASSERT_OK(Multiply(HostMatrix::Dense(DType::kBF16, kRows, 1), output));
+  EXPECT_GE(started_.backend->ScratchBytes(), kRows * gpu::kStepK * 2);
+  stream_.reset();
+  EXPECT_EQ(started_.backend->ScratchBytes(), 0);
+}
+
 // In both, memory that is as free as before shows that the refusal came before any upload.
 
 TEST_F(PaddingTest, ThinWeightsAreRefusedAtOnce) {

@@ -35,6 +35,19 @@ def layer_digest(client):
     return hashlib.sha256("".join(digests[name] + "\n" for name in names).encode()).hexdigest()
 
 
+def test_scratch_memory_is_counted_and_a_steady_load_adds_none(start):
+    server = start("--backend=cpu")
+    for expert in range(EXPERTS):
+        server.client.put(f"{expert}.up", ones(8, 16))
+        server.client.put(f"{expert}.down", ones(4, 8))
+    assert server.metrics()["qmm_scratch_bytes"] == 0
+    server.client.call("FeedForward", **request())
+    first = server.metrics()["qmm_scratch_bytes"]
+    for _ in range(8):
+        server.client.call("FeedForward", **request())
+    assert 0 < first <= server.metrics()["qmm_scratch_bytes"] <= 2 * first  # there are two streams
+
+
 def test_a_digest_pins_every_matrix_and_a_call_counts_for_each(served):
     client = served.client
     pinned = request(weights_digest=layer_digest(client))

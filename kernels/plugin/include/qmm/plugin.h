@@ -356,6 +356,10 @@ typedef struct QmmBackendApi {
 
   /* Without it, or when it answers QMM_UNIMPLEMENTED, qmm reorders the scales in host memory. */
   QmmCode (*reorder_scales)(void* stream, const QmmScaleReordering* reordering, QmmError* error);
+
+  /* The working memory that the back end keeps from call to call, for the metrics. Called from any
+   * thread, and must not wait for the device. */
+  int64_t (*scratch_bytes)(void* backend);
 } QmmBackendApi;
 
 /* ---- Custom operations ---- */

@@ -130,6 +130,7 @@ QMM_PIN(QmmBackendApi, prepare_layer, 168);
 QMM_PIN(QmmBackendApi, destroy_layer, 176);
 QMM_PIN(QmmBackendApi, feed_forward, 184);
 QMM_PIN(QmmBackendApi, reorder_scales, 192);
+QMM_PIN(QmmBackendApi, scratch_bytes, 200);
 
 QMM_PIN(QmmTensor, dtype, 8);
 QMM_PIN(QmmTensor, rank, 12);
