@@ -29,7 +29,7 @@ class CpuLayer final : public Layer {
   LayerSource source_;
 };
 
-// What bounds a call's working memory. A wave or a pass exceeds its limit only to hold one token.
+// What bounds a call's working memory. A wave always holds one token, and a pass one row.
 struct FeedForwardLimits {
   // A wave is the tokens that are routed together. It keeps their experts' results until it has
   // them all, since a token's results are added in the order of its choices.

@@ -67,12 +67,12 @@ class DenseScheduler : public Operands {
     return scheduler;
   }
 
-  constexpr int splits() const { return Splits().value(); }
+  constexpr int splits() const { return C::kMaySplit ? splits_ : 1; }
   constexpr int cluster() const { return kMulticast * splits(); }
   uint32_t max_blocks() const { return count() * cluster(); }
 
-  QMM_DEVICE uint32_t first() const { return blockIdx.x / kMulticast / Splits(); }
-  QMM_DEVICE uint32_t stride() const { return gridDim.x / kMulticast / Splits(); }
+  QMM_DEVICE uint32_t first() const { return blockIdx.x / cluster(); }
+  QMM_DEVICE uint32_t stride() const { return gridDim.x / cluster(); }
   constexpr uint32_t count() const { return down_ * across_; }
 
   QMM_DEVICE Tile<1> operator[](uint32_t index) const {
@@ -81,12 +81,12 @@ class DenseScheduler : public Operands {
     const uint32_t within = index - top * across_;
     const int row = (top + within % height) * C::kM;
     const int col = (within / height * kMulticast + Rank()) * C::kN;
-    const uint32_t split = blockIdx.x % Splits();
+    const int split = blockIdx.x % splits();
     return {.row = row,
             .rows = m_ - row,
             .col = col,
-            .first_step = static_cast<int>(layout.steps * split / Splits()),
-            .end_step = static_cast<int>(layout.steps * (split + 1) / Splits()),
+            .first_step = layout.steps * split / splits(),
+            .end_step = layout.steps * (split + 1) / splits(),
             .slices = {{&weights_, col}}};
   }
 
@@ -150,7 +150,6 @@ class DenseScheduler : public Operands {
         last_height_((down_ - 1) % kBand + 1),
         splits_(splits) {}
 
-  constexpr Divisor Splits() const { return C::kMaySplit ? splits_ : Divisor(1); }
   static QMM_DEVICE int Rank() { return blockIdx.x % kMulticast; }
 
   gpu::PackedWeights weights_;
@@ -159,7 +158,8 @@ class DenseScheduler : public Operands {
   uint32_t across_;
   Divisor band_tiles_;
   Divisor last_height_;  // of the last band
-  Divisor splits_;
+  // Not a Divisor, or the compiler would work out a tile's range of steps again in every step.
+  uint32_t splits_;
   CUtensorMap maps_[2] = {};  // for whole shares, and for the last rows
 };
 
