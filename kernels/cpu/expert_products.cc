@@ -41,7 +41,8 @@ void ExpertProducts::RunTask(int64_t index, int thread, StoreRow store) {
     advanced_.Await([&] { return progress.rows_left == 0; }, upcoming);
   }
   multiplier_.RunTask(operands_, task, outputs_, thread);
-  if ((progress.work_left -= task.rows * (task.end_strip - task.first_strip)) > 0) return;
+  const int64_t work = task.rows * (task.end_strip - task.first_strip);
+  if (progress.work_left.fetch_sub(work) > work) return;
   --experts_left_;
   advanced_.Wake();
 }
@@ -52,7 +53,7 @@ void ExpertProducts::StoreRows(const Group& group, Progress& progress, StoreRow 
   for (int64_t first; (first = progress.next_row.fetch_add(step)) < end;) {
     const int64_t count = std::min(step, end - first);
     for (int64_t row = first; row < first + count; ++row) store(row);
-    if ((progress.rows_left -= count) == 0) advanced_.Wake();
+    if (progress.rows_left.fetch_sub(count) == count) advanced_.Wake();
   }
 }
 
