@@ -95,9 +95,9 @@ TEST_P(CpuGemm, ALoneRowHasItsBitsOnDataOfAnyRange) {
 // The AMX kernels scale a lone row's sums in place of its weights if its values are within a range,
 // which is narrower the further the weights' scales are from one. These are on both sides of it.
 TEST_P(CpuGemm, ALoneRowHasItsBitsUnderAnyMxFp4Scales) {
-  constexpr std::pair<int, int> kExponents[] = {{-64, -62}, {-64, -58}, {-64, -55}, {-64, -54},
-                                                {64, 49},   {64, 50},   {-30, -96}, {-30, -92},
-                                                {-30, -88}, {30, 83},   {30, 90}};
+  constexpr std::pair<int, int> kExponents[] = {
+      {-64, -62}, {-64, -58}, {-64, -55}, {-64, -54}, {-64, -49}, {-64, -48}, {64, 47}, {64, 48},
+      {64, 49},   {64, 50},   {-30, -96}, {-30, -92}, {-30, -88}, {30, 83},   {30, 90}};
   for (const auto& [of_scales, of_row] : kExponents) {
     HostMatrix b = AnyCodes(random_, Format::kMxFp4, 200, 1190);
     for (int64_t i = 0; i < ScaleCount(b); ++i) {

@@ -1,6 +1,7 @@
 # These need no GPU. With one, `qmm-conformance --backend=cuda` tests the kernels.
 qmm_test(cuda_test
-  SOURCES divisor_test.cc fold_test.cc layout_test.cc sm80_layout_test.cc sm80_tiles_test.cc tiles_test.cc
+  SOURCES divisor_test.cc fold_test.cc layout_test.cc sm80_layout_test.cc sm80_tiles_test.cc
+    tiles_test.cc
   DEPS qmm_cuda_tiles qmm_reference)
 
 if(TARGET qmm_backend_cuda)

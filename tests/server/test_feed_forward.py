@@ -35,7 +35,7 @@ def layer_digest(client):
     return hashlib.sha256("".join(digests[name] + "\n" for name in names).encode()).hexdigest()
 
 
-def test_scratch_memory_is_counted_and_a_steady_load_adds_none(start):
+def test_scratch_memory_is_counted_and_does_not_grow_with_the_calls(start):
     server = start("--backend=cpu")
     for expert in range(EXPERTS):
         server.client.put(f"{expert}.up", ones(8, 16))

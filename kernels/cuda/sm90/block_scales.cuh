@@ -61,7 +61,7 @@ struct StepScales {
     bool usual = true;
     QMM_UNROLL
     for (int group = 0; group < kGroups; ++group) {
-      // Every block of weights has one of the other groups.
+      // One group in every 128 columns, and the last, meet every block of weights in the tile.
       if (group * kGroupCols % 128 != 0 && group < kGroups - 1) continue;
       const float b = of_groups[group];
       usual &= IsNormal(FromBits(least) * b) & IsNormal(FromBits(greatest) * b);
