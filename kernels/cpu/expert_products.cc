@@ -1,6 +1,7 @@
 #include "kernels/cpu/expert_products.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "kernels/cpu/pieces.h"
 
@@ -30,8 +31,10 @@ void ExpertProducts::Assign(std::span<const Group> groups, int matrices, int64_t
 void ExpertProducts::RunTask(int64_t index, int thread, StoreRow store) {
   const Task task = tasks_[index];
   const int64_t expert = task.group_index / matrices_;
+  Finished& finished = unreported_[thread];
+  if (finished.expert != expert) Report(thread);
   Progress& progress = experts_[expert];
-  if (progress.rows_left > 0) {
+  if (finished.work == 0 && progress.rows_left > 0) {
     const std::span<const uint8_t> upcoming = task.FirstWeights();
     if (previous_ != nullptr) {
       const Progress& before = previous_->experts_[expert];
@@ -41,8 +44,12 @@ void ExpertProducts::RunTask(int64_t index, int thread, StoreRow store) {
     advanced_.Await([&] { return progress.rows_left == 0; }, upcoming);
   }
   multiplier_.RunTask(operands_, task, outputs_, thread);
-  const int64_t work = task.rows * (task.end_strip - task.first_strip);
-  if (progress.work_left.fetch_sub(work) > work) return;
+  finished = {expert, finished.work + task.rows * (task.end_strip - task.first_strip)};
+}
+
+void ExpertProducts::Report(int thread) {
+  const auto [expert, work] = std::exchange(unreported_[thread], {});
+  if (work == 0 || experts_[expert].work_left.fetch_sub(work) > work) return;
   --experts_left_;
   advanced_.Wake();
 }

@@ -27,7 +27,8 @@ class ExpertProducts {
         multiplier_(multiplier),
         previous_(previous),
         threads_(threads),
-        tasks_(kernels, threads) {}
+        tasks_(kernels, threads),
+        unreported_(threads) {}
 
   // Each expert has `matrices` neighbouring groups, of the same rows. A row takes the work of
   // converting `row_cost` elements. Throws std::bad_alloc.
@@ -38,6 +39,9 @@ class ExpertProducts {
 
   // Some thread must have started each task of the previous product.
   void RunTask(int64_t index, int thread, StoreRow store);
+  // A thread reports its finished tasks when it moves to another expert, since a line that other
+  // cores write is slow to reach. After its last task it must call this.
+  void Report(int thread);
   // Some thread must have started each task.
   void AwaitAll();
 
@@ -46,6 +50,11 @@ class ExpertProducts {
     std::atomic<int64_t> next_row;   // to store
     std::atomic<int64_t> rows_left;  // that are not yet stored
     std::atomic<int64_t> work_left;  // rows times strips
+  };
+
+  struct alignas(64) Finished {
+    int64_t expert = 0;
+    int64_t work = 0;
   };
 
   void StoreRows(const Group& group, Progress& progress, StoreRow store);
@@ -60,6 +69,7 @@ class ExpertProducts {
   int matrices_ = 1;
   int64_t most_rows_at_once_ = 1;
   std::vector<Progress> experts_;
+  std::vector<Finished> unreported_;  // by thread
   alignas(64) std::atomic<int64_t> experts_left_ = 0;
   alignas(64) Signal advanced_;
 };

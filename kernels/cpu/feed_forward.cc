@@ -123,8 +123,10 @@ void FeedForwardRunner::RunPass(std::span<const int> rows, bool last) {
       Combine(piece / per_token, piece % per_token * kCombineCols);
     }
   };
-  pool_.ParallelFor({{up_.tasks().size(), up, up_.tasks().memory_bound()},
-                     {down_.tasks().size(), down, down_.tasks().memory_bound()},
+  const auto leave_up = [this](int thread) { up_.Report(thread); };
+  const auto leave_down = [this](int thread) { down_.Report(thread); };
+  pool_.ParallelFor({{up_.tasks().size(), up, up_.tasks().memory_bound(), leave_up},
+                     {down_.tasks().size(), down, down_.tasks().memory_bound(), leave_down},
                      {CeilDiv(pieces, step), combine}});
 }
 

@@ -35,6 +35,7 @@ void ThreadPool::Run(std::span<const Loop> loops) {
     if (left > 0) {
       loops.front().body(done++, 0);
     } else {
+      if (loops.front().leave) (*loops.front().leave)(0);
       loops = loops.subspan(1);
       done = 0;
     }
@@ -45,8 +46,10 @@ void ThreadPool::Run(std::span<const Loop> loops) {
     const int64_t left = loops[i].count - done;
     const std::span<Share> shares = SharesOf(loops, i);
     for (int64_t s = 0, count = std::ssize(shares); s < count; ++s) {
-      shares[s].next.store(done + left * s / count, std::memory_order_relaxed);
-      shares[s].end = done + left * (s + 1) / count;
+      const int64_t end = done + left * (s + 1) / count;
+      shares[s].begin = done + left * s / count;
+      shares[s].end.store(end, std::memory_order_relaxed);
+      shares[s].left.store(end - shares[s].begin, std::memory_order_relaxed);
     }
     longest = std::max(longest, left);
   }
@@ -71,10 +74,17 @@ void ThreadPool::TakePart(std::span<const Loop> loops, int thread) {
     for (size_t s = 0; s < shares.size(); ++s) {
       Share& share = shares[(thread + s) % shares.size()];
       // Looking first spares the other threads a write to a share that is finished.
-      while (share.next.load(std::memory_order_relaxed) < share.end) {
-        if (const int64_t index = share.next++; index < share.end) loops[i].body(index, thread);
+      for (int64_t own = share.begin; share.left.load(std::memory_order_relaxed) > 0; ++own) {
+        const int64_t left = share.left--;
+        if (left <= 0) break;
+        if (loops[i].shares) {
+          loops[i].body(s == 0 ? own : --share.end, thread);
+        } else {
+          loops[i].body(share.end - left, thread);
+        }
       }
     }
+    if (loops[i].leave) (*loops[i].leave)(thread);
   }
 }
 

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <thread>
 #include <vector>
@@ -22,9 +23,12 @@ class ThreadPool {
   struct Loop {
     int64_t count;
     Body body;
-    // Each thread starts on its own share of consecutive indices, and then helps with the others'.
-    // Otherwise the threads go through all the indices together.
+    // Each thread starts on its own share of consecutive indices, and then helps with the others'
+    // from their ends, which leaves their runs unbroken. Otherwise the threads go through all the
+    // indices together.
     bool shares = false;
+    // Called by each thread after its last `body`, and perhaps by threads that had none.
+    std::optional<absl::FunctionRef<void(int thread)>> leave = std::nullopt;
   };
 
   // The caller of a loop counts as one of the threads. Throws std::system_error.
@@ -56,9 +60,11 @@ class ThreadPool {
   static constexpr size_t kMostLoops = 3;
 
   // The indices that no thread has taken yet, from one thread's share or from the whole loop.
+  // Counting `left` down earns a thread one of them.
   struct alignas(64) Share {
-    std::atomic<int64_t> next;
-    int64_t end;
+    std::atomic<int64_t> left;
+    int64_t begin;
+    std::atomic<int64_t> end;
   };
 
   void Run(std::span<const Loop> loops);

@@ -9,6 +9,7 @@
 #include <span>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "gtest/gtest.h"
@@ -103,6 +104,38 @@ TEST(ThreadPool, TheShareOfAThreadThatIsHeldUpGoesToTheOthers) {
   };
   pool.ParallelFor(10, body, /*shares=*/true);
   EXPECT_EQ(indices[0] + indices[1], 10);
+}
+
+TEST(ThreadPool, AHelperTakesAShareFromItsEnd) {
+  ThreadPool pool(2);
+  std::vector<int64_t> taken[2];
+  std::latch both(2);
+  std::latch others(5);
+  const auto body = [&](int64_t index, int thread) {
+    if (taken[thread].empty()) both.arrive_and_wait();
+    taken[thread].push_back(index);
+    thread == 0 ? others.wait() : others.count_down();
+  };
+  pool.ParallelFor(6, body, /*shares=*/true);
+  EXPECT_EQ(taken[1], (std::vector<int64_t>{3, 4, 5, 2, 1}));
+}
+
+// The second loop would hang if a thread could keep back what it did in the first.
+TEST(ThreadPool, EachThreadLeavesALoopBeforeItStartsTheNext) {
+  for (const int threads : {1, 2, 5}) {
+    ThreadPool pool(threads);
+    for (int count = 1; count < 100; ++count) {
+      std::latch reported(count);
+      std::vector<int> unreported(threads);
+      const auto first = [&](int64_t /*index*/, int thread) { ++unreported[thread]; };
+      const auto leave = [&](int thread) {
+        if (unreported[thread] > 0) reported.count_down(std::exchange(unreported[thread], 0));
+      };
+      const auto second = [&](int64_t /*index*/, int /*thread*/) { reported.wait(); };
+      pool.ParallelFor({{count, first, count % 2 == 0, leave}, {count % 9, second}});
+      ASSERT_TRUE(reported.try_wait());
+    }
+  }
 }
 
 TEST(ThreadPool, EachThreadHasItsOwnNumberAndTheCallerHasZero) {
