@@ -51,6 +51,12 @@ HWY_INLINE Ints Interleave(Bytes low, Bytes high, int half) {
 HWY_INLINE __m512i SkipNibbles(Bytes codes, int count) {
   return count == 0 ? codes.raw : _mm512_srli_epi32(codes.raw, 4 * count);
 }
+
+// The bytes of a table of two vectors, at the indices' low seven bits. Needs AVX512_VBMI.
+HWY_INLINE Bytes LookUp128(Bytes first, Bytes second, Bytes indices) {
+  asm("vpermi2b %2, %1, %0" : "+v"(indices.raw) : "v"(first.raw), "v"(second.raw));
+  return indices;
+}
 #endif
 
 // Fused multiply-adds on float32, which every target has.
@@ -137,10 +143,7 @@ struct BF16Arithmetic {
     template <int kShift>
     static HWY_INLINE Bytes ValueByte(Bytes codes) {
       const uint8_t* table = kValueBits<E4M3, uint8_t, 128, kShift>.data();
-      asm("vpermi2b %2, %1, %0"
-          : "+v"(codes.raw)
-          : "v"(hn::Load(kU8, table).raw), "v"(hn::Load(kU8, table + 64).raw));
-      return codes;
+      return LookUp128(hn::Load(kU8, table), hn::Load(kU8, table + 64), codes);
     }
 
     static HWY_INLINE Floats Word(Bytes codes, int i) {

@@ -85,9 +85,27 @@ struct alignas(64) AmxPanel {
   float tiles[kChunk / 32][kMaxStripCols / 16][16 * 16];
 };
 
+// One span of a lone row, in the forms that its kernels read. Preparing it takes as long as reading
+// kilobytes of weights, so a thread keeps it for the next strip.
+struct AmxRow {
+  struct alignas(64) Step {
+    float values[2][16];  // the even values of K, and then the odd ones
+    // Where sums with E2M1 codes cannot round, the values again as integers in base 256.
+    int8_t digits[3][32];
+    int32_t offset;  // cancels what makes the codes unsigned
+    float unit;      // of those sums, or zero if they can round
+  };
+
+  Step steps[kSpanChunks * kChunk / kDepthStep];
+  bool prepared = false;
+  float least;  // of the nonzero magnitudes
+  float greatest;
+};
+
 // Any number of rows of activations times one span of a strip.
 struct AmxSpan {
   const uint8_t* chunks;
+  const uint8_t* end;       // of the chunks
   const uint8_t* upcoming;  // the next span's chunks, to prefetch
   int depth;                // how much of the span is inside the padded K
   bool chunk_scales;        // whether each chunk's sum has float32 scales of its own
@@ -97,6 +115,7 @@ struct AmxSpan {
   int64_t chunk_stride;  // in rows, from one chunk's words and a_scales to the next one's
   int rows;
   float* sums;  // [rows, strip_cols], overwritten
+  AmxRow& row;  // a lone row's; the kernel prepares it, unless that is done
 };
 
 // The AMX kernels multiply MX scales into BF16 weights, and take those from 2^-64 to 2^64.

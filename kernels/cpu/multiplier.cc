@@ -1,6 +1,9 @@
 #include "kernels/cpu/multiplier.h"
 
 #include <algorithm>
+#include <array>
+#include <memory>
+#include <utility>
 
 #include "kernels/cpu/pieces.h"
 
@@ -15,9 +18,29 @@ struct Multiplier::Workspace {
   };
   float sums[kMaxTaskRows * kMaxStripCols];
   float totals[kAmxShape.bundle_strips * kMaxTaskRows * kMaxStripCols];  // by strip, then by row
+
+  // The AmxRow for the span that starts at `chunk`. A row's spans take the slots in turn.
+  AmxRow& RowOf(const Bundle& bundle, int64_t chunk) {
+    auto& [key, row] = slots[chunk / kSpanChunks % slots.size()];
+    const Key wanted = {bundle.operands.generation(),
+                        bundle.operands.words(chunk, bundle.first_row)};
+    if (std::exchange(key, wanted) != wanted) row.prepared = false;
+    return row;
+  }
+
+  using Key = std::pair<uint64_t, const float*>;
+  struct Slot {
+    Key key;
+    AmxRow row;
+  };
+  std::array<Slot, 16> slots;
 };
 
-void Multiplier::Reserve() { workspaces_.Reserve(threads_ * sizeof(Workspace)); }
+void Multiplier::Reserve() {
+  if (workspaces_.as<Workspace>() != nullptr) return;
+  workspaces_.Reserve(threads_ * sizeof(Workspace));
+  std::uninitialized_default_construct_n(workspaces_.as<Workspace>(), threads_);
+}
 
 void Multiplier::RunTask(const Operands& operands, const Task& task,
                          std::span<const OutputRow> outputs, int thread) const {
@@ -44,6 +67,7 @@ void Multiplier::Sum(const Bundle& bundle, Workspace& workspace) const {
         const bool next_span = s + 1 == bundle.strips && end < weights.chunks();
         weights.kernels().multiply_amx(
             {.chunks = weights.chunk(strip, first),
+             .end = weights.chunk(strip, end - 1) + weights.layout().bytes(weights.depth(end - 1)),
              .upcoming = next_span ? weights.chunk(bundle.first_strip, end)
                                    : weights.chunk(strip + 1, s + 1 < bundle.strips ? first : 0),
              .depth = static_cast<int>(end - 1 - first) * kChunk + weights.depth(end - 1),
@@ -53,7 +77,8 @@ void Multiplier::Sum(const Bundle& bundle, Workspace& workspace) const {
              .a_scales = bundle.operands.block_scales(first, bundle.first_row),
              .chunk_stride = bundle.operands.rows(),
              .rows = bundle.rows,
-             .sums = sums},
+             .sums = sums,
+             .row = workspace.RowOf(bundle, first)},
             workspace.amx_panel);
       } else {
         std::fill_n(sums, count, 0.0f);

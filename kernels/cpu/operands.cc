@@ -1,6 +1,7 @@
 #include "kernels/cpu/operands.h"
 
 #include <algorithm>
+#include <atomic>
 
 #include "kernels/cpu/pieces.h"
 #include "kernels/formats/codec.h"
@@ -8,6 +9,8 @@
 namespace qmm::cpu {
 
 void Operands::Reset(int64_t rows, int64_t k, float gain) {
+  static std::atomic<uint64_t> resets = 0;
+  generation_ = ++resets;
   chunks_ = CeilDiv(k, kChunk);
   gain_ = gain;
   rows_.resize(rows);

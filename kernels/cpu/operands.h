@@ -22,6 +22,8 @@ class Operands {
   void Store(int64_t row, const Matrix& a, int64_t index);
 
   int64_t rows() const { return rows_.size(); }
+  // Differs after every Reset, of these operands or of any others. Never zero.
+  uint64_t generation() const { return generation_; }
   // The row, tensor or global scale, which applies after the sum.
   float scale(int64_t row) const { return rows_[row].scale; }
   // False for a finite row with a value or a block scale outside the range of InSafeRange.
@@ -43,6 +45,7 @@ class Operands {
   int row_words() const { return kChunk / kernels_.gemm.operands_per_word; }
 
   const Kernels& kernels_;
+  uint64_t generation_ = 0;
   int64_t chunks_ = 0;
   float gain_ = 1.0f;
   std::vector<Row> rows_;

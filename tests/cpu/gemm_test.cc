@@ -112,6 +112,43 @@ TEST_P(CpuGemm, ALoneRowHasItsBitsUnderAnyMxFp4Scales) {
   }
 }
 
+// The AMX kernels sum a lone row's block in integers if no codes could make it round. The greatest
+// codes under values of one sign come nearest to that, and one small value in each block decides.
+TEST_P(CpuGemm, ALoneRowHasItsBitsWhereABlockBeginsToRound) {
+  HostMatrix b = AnyCodes(random_, Format::kMxFp4, 192, 1190);
+  for (int64_t row = 0; row < 128; ++row) {
+    for (int64_t col = 0; col < b.cols; ++col) {
+      const float code = col % 32 < 2 ? 0.5f * random_.Between(1, 3) : 6.0f;
+      SetCodeValue(b, row, col, row % 2 == 0 ? code : -code);
+    }
+  }
+  const Product product(kernels_.name, 1, b);
+  for (int exponent = -16; exponent <= -5; ++exponent) {
+    for (const int least : {-255, 128, 169, 240}) {
+      const HostMatrix a = conformance::Tabulate(DType::kBF16, 2, b.cols, [&](int64_t, int64_t k) {
+        return k % 32 < 2
+                   ? std::ldexp(static_cast<float>(random_.Between(128, 255)), exponent)
+                   : static_cast<float>(random_.Between(least, least < 0 ? 255 : least + 15));
+      });
+      EXPECT_TRUE(StartsWith(product.Of(a, 2), product.Of(a, 1))) << exponent << " " << least;
+    }
+  }
+}
+
+// A thread keeps the spans of the last lone row that it multiplied, up to a limit.
+TEST_P(CpuGemm, ALoneRowOwesNothingToTheOneBefore) {
+  for (const int64_t k : {96, 2880, 20000}) {
+    const Product product(kernels_.name, 1, RandomOperand(random_, Format::kMxFp4, 130, k));
+    HostMatrix a = RandomOperand(random_, Format::kDense, 2, k);
+    for (const int64_t col : {int64_t{0}, int64_t{1}, k / 2, k - 1}) {
+      for (const float value : {3.0f, -3.0f, 0x1p-30f, 0.0f}) {
+        SetCodeValue(a, 0, col, value);
+        EXPECT_TRUE(StartsWith(product.Of(a, 2), product.Of(a, 1))) << k << " " << col;
+      }
+    }
+  }
+}
+
 TEST_P(CpuGemm, BitsAreTheSameWhetherOrNotATaskTakesSeveralStrips) {
   const KernelShape& shape = kernels_.gemm.shape;
   const HostMatrix a = RandomOperand(random_, Format::kDense, 96, 200);

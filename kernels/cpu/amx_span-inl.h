@@ -1,0 +1,174 @@
+// How the AMX kernels read a span. Weights are packed as for BF16Arithmetic, and vector code
+// decodes them into BF16 with their one-byte block scales multiplied in, which is exact.
+#include <algorithm>
+#include <array>
+#include <cstdint>
+
+#include "kernels/cpu/kernels.h"
+
+#if defined(QMM_CPU_AMX_SPAN_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef QMM_CPU_AMX_SPAN_INL_H
+#undef QMM_CPU_AMX_SPAN_INL_H
+#else
+#define QMM_CPU_AMX_SPAN_INL_H
+#endif
+
+#include "kernels/cpu/gemm-inl.h"
+
+#if QMM_AVX512
+HWY_BEFORE_NAMESPACE();
+namespace qmm::cpu::HWY_NAMESPACE {
+
+// A step is the 32 values of K that one tile instruction multiplies.
+inline constexpr int kTileRows = 16;
+inline constexpr int kChunkSteps = kChunk / kDepthStep;
+inline constexpr int kRowWords = kChunk / 2;
+static_assert(kDepthStep == 2 * kTileRows && kLanes == kTileRows);
+
+HWY_INLINE const float* OperandsAt(const AmxSpan& span, int step, int row) {
+  return span.words + (step / kChunkSteps * span.chunk_stride + row) * kRowWords +
+         step % kChunkSteps * kTileRows;
+}
+
+template <Encoding kEncoding>
+using Source = PackedSource<BF16Arithmetic, kEncoding>;
+
+// The first and the second of the two BF16 values in each lane.
+HWY_INLINE Floats EvenValues(Floats pairs) { return AsFloats(hn::ShiftLeft<16>(AsInts(pairs))); }
+HWY_INLINE Floats OddValues(Floats pairs) { return hn::And(pairs, AsFloats(Splat(0xFFFF0000))); }
+
+// Two BF16 values in each lane, times that lane's scale.
+HWY_INLINE Floats ScalePairs(Floats pairs, Floats scale) {
+  const Ints even = ShiftInZeros<16>(AsInts(hn::Mul(EvenValues(pairs), scale)));
+  return hn::Or(hn::Mul(OddValues(pairs), scale), AsFloats(even));
+}
+
+// Decodes E2M1 codes times a scale for each lane, without multiplying. A value is a power of two
+// or 1.5 times one, so its product's bits are those of the scale, or of 1.5 times the scale, plus
+// an exponent. The table holds the values under the largest scale, and a saturating subtraction
+// brings them down, which leaves zero at zero.
+template <bool kPowerOfTwo>
+class ScaledFp4 {
+ public:
+  HWY_INLINE explicit ScaledFp4(Floats scale)
+      : for_ones_(Distance(scale, 1.0f)), for_halves_(Distance(scale, 1.5f)) {}
+
+  HWY_INLINE Floats Word(Bytes codes, int i) const {
+    const Words values{
+        _mm512_permutexvar_epi16(SkipNibbles(codes, i), hn::Load(kU16, kValues.data()).raw)};
+    const auto has_half = hn::TestBit(values, hn::Set(kU16, 0x40));
+    return AsFloats(hn::SaturatedSub(
+        values, kPowerOfTwo ? for_ones_ : hn::IfThenElse(has_half, for_halves_, for_ones_)));
+  }
+
+ private:
+  using Words = hn::Vec<hn::ScalableTag<uint16_t>>;
+
+  static constexpr float kLargestScale = Pow2(kAmxScaleExponents);
+  alignas(64) static constexpr std::array<uint16_t, 32> kValues = [] {
+    std::array<uint16_t, 32> table;
+    for (int code = 0; code < 32; ++code) {
+      table[code] = code % 8 == 0 ? 0 : EncodeBF16(E2M1::Decode(code) * kLargestScale);
+    }
+    return table;
+  }();
+
+  // What to subtract from the table's values that have this significand, in both halves of a lane.
+  static HWY_INLINE Words Distance(Floats scale, float significand) {
+    const Floats product = significand == 1.0f ? scale : hn::Mul(scale, hn::Set(kF32, significand));
+    Ints distance = hn::Sub(Splat(ToBits(kLargestScale * significand)), AsInts(product));
+    if constexpr (!kPowerOfTwo) {
+      distance = hn::IfThenElse(hn::Eq(AsInts(scale), Splat(0)), Splat(~0u), distance);
+    }
+    return hn::BitCast(kU16, hn::Or(distance, ShiftInZeros<16>(distance)));
+  }
+
+  const Words for_ones_;
+  const Words for_halves_;
+};
+
+// Prefetches kBytes or a little more, from further on in memory than `at`.
+template <int kBytes>
+HWY_INLINE void PrefetchBeyond(const uint8_t* at) {
+  constexpr int kNearAhead = 3072;  // past the end of the step, which a kernel reads across
+  constexpr int kFarAhead = 12288;
+  Prefetch<kBytes>(at + kNearAhead);
+  // The second-level cache fills faster from two pages at once, so take a line of each in turn.
+  constexpr uintptr_t kPage = 4096, kWindow = 2 * kPage, kGroup = 4 * kCacheLine;
+  HWY_UNROLL(2)
+  for (int done = 0; done < kBytes; done += kGroup) {
+    const uintptr_t far = reinterpret_cast<uintptr_t>(at + kFarAhead + done) & -kGroup;
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    const char* first = reinterpret_cast<const char*>((far & -kWindow) + far % kWindow / 2);
+    for (int i = 0; i < 4; ++i)
+      __builtin_prefetch(first + i / 2 * kCacheLine + i % 2 * kPage, 0, 2);
+  }
+}
+
+// Keeps the prefetches level with a kernel that is about to read one quarter of a step.
+template <Encoding kEncoding>
+HWY_INLINE void ReadAhead(const uint8_t* chunks, size_t step, int quarter) {
+  constexpr ChunkLayout kLayout = Source<kEncoding>::kLayout;
+  constexpr int kQuarterBytes = kLayout.code_bytes(kDepthStep) / 4;
+  const uint8_t* chunk = chunks + step / kChunkSteps * kLayout.bytes();
+  const size_t index = step % kChunkSteps * 4 + quarter;
+  if (index == 0) PrefetchBeyond<kLayout.scale_bytes()>(chunk);
+  PrefetchBeyond<kQuarterBytes>(chunk + kLayout.scale_bytes() + index * kQuarterBytes);
+}
+
+// Decodes one step of the span's weights for one vector of columns, and passes each of its 16 words
+// to `use`, with the word's index.
+template <Encoding kEncoding, typename Use>
+HWY_INLINE void DecodeWords(const uint8_t* chunks, size_t step, int v, Use use) {
+  using Packed = Source<kEncoding>;
+  constexpr ChunkLayout kLayout = Packed::kLayout;
+  constexpr int kBlock = std::min(Packed::kBlock, kDepthStep);
+  constexpr int kLoadDepth = 2 * Packed::kWords;  // the values of K in one vector of codes
+  ReadAhead<kEncoding>(chunks, step, v);
+
+  const Packed weights = {chunks + step / kChunkSteps * kLayout.bytes()};
+  HWY_UNROLL(2)
+  for (int offset = 0; offset < kDepthStep; offset += kBlock) {
+    const size_t k = step % kChunkSteps * kDepthStep + offset;
+    const Floats scale = weights.Scale(k / Packed::kBlock, v);
+    const ScaledFp4<kLayout.mx()> fp4(scale);
+    HWY_UNROLL(8)
+    for (int load = 0; load < kBlock / kLoadDepth; ++load) {
+      const Bytes codes = weights.Codes(k / kLoadDepth + load, v);
+      HWY_UNROLL(4)
+      for (int i = 0; i < Packed::kWords; ++i) {
+        Floats word = kLayout.fp4() ? fp4.Word(codes, i) : Packed::Decoder::Word(codes, i);
+        if (kEncoding == Encoding::kMxFp8) word = ScalePairs(word, scale);
+        use(offset / 2 + load * Packed::kWords + i, word);
+      }
+    }
+  }
+}
+
+// Adds a chunk's sums, times its float32 scales, to kVectors vectors of some of the span's rows.
+// `chunk_sums` has the same stride as the span's sums.
+template <int kVectors>
+HWY_INLINE void AddScaledChunk(const AmxSpan& span, int chunk, int first_row, int rows,
+                               int first_vector, const float* chunk_sums) {
+  using Packed = Source<Encoding::kFp8>;
+  const Packed weights = {span.chunks + chunk * Packed::kLayout.bytes()};
+  Floats scales[kVectors];
+  for (int v = 0; v < kVectors; ++v) scales[v] = weights.Scale(0, first_vector + v);
+  const float* a_scales = span.a_scales + chunk * span.chunk_stride + first_row;
+  float* sums = span.sums + first_row * kStripCols + first_vector * kLanes;
+  for (int r = 0; r < rows; ++r) {
+    const Floats a_scale = hn::Set(kF32, a_scales[r]);
+    for (int v = 0; v < kVectors; ++v) {
+      const int at = r * kStripCols + v * kLanes;
+      const Floats sum = hn::Mul(hn::Load(kF32, chunk_sums + at), a_scale);
+      const Floats before = chunk == 0 ? hn::Zero(kF32) : hn::Load(kF32, sums + at);
+      hn::Store(hn::MulAdd(sum, scales[v], before), kF32, sums + at);
+    }
+  }
+}
+
+}  // namespace qmm::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+#endif
+
+#endif
