@@ -188,9 +188,37 @@ void MultiplySpan(const AmxSpan& span, AmxPanel& panel) {
   if (span.upcoming != span.end) PrefetchBeyond<2 * kSumStride>(span.end);
 }
 
+// StoreOperands, with each step's values where Weights::PlaceOf has them.
+template <typename Weights>
+bool StoreReordered(const Piece<float>& x, int count, float gain, int64_t stride, float* to) {
+  alignas(64) static constexpr std::array<uint16_t, kDepthStep> kOrder = [] {
+    std::array<uint16_t, kDepthStep> order;
+    for (int i = 0; i < kDepthStep; ++i) {
+      const auto [half, word] = Weights::PlaceOf(i / 8, i % 8);
+      order[2 * word + half] = Weights::DepthOf(i / 8, i % 8);
+    }
+    return order;
+  }();
+  const bool safe = StoreOperands<BF16Arithmetic>(x, count, gain, stride, to);
+  for (int k = 0; k < count; k += kDepthStep) {
+    float* step = to + k / kChunk * stride + k % kChunk / 2;
+    _mm512_store_si512(
+        step, _mm512_permutexvar_epi16(hn::Load(kU16, kOrder.data()).raw, _mm512_load_si512(step)));
+  }
+  return safe;
+}
+
+// Only MX scales can send weights back to the vector kernels, which need the usual order.
+template <Encoding kEncoding>
+void AddMultiplier(EncodingKernels& kernels) {
+  using Weights = WeightsStep<kEncoding>;
+  kernels.multiply_amx = MultiplySpan<kEncoding>;
+  if constexpr (Weights::kBlocks == 2) kernels.store_operands = StoreReordered<Weights>;
+}
+
 template <size_t... kIndex>
 void AddMultipliers(GemmKernels& kernels, std::index_sequence<kIndex...> /*encodings*/) {
-  ((kernels.encodings[kIndex].multiply_amx = MultiplySpan<kEncodings[kIndex]>), ...);
+  (AddMultiplier<kEncodings[kIndex]>(kernels.encodings[kIndex]), ...);
 }
 
 }  // namespace

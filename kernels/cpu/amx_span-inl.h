@@ -37,21 +37,26 @@ using Source = PackedSource<BF16Arithmetic, kEncoding>;
 HWY_INLINE Floats EvenValues(Floats pairs) { return AsFloats(hn::ShiftLeft<16>(AsInts(pairs))); }
 HWY_INLINE Floats OddValues(Floats pairs) { return hn::And(pairs, AsFloats(Splat(0xFFFF0000))); }
 
+// The lower half of each lane of `lower`, and the upper half of `upper`.
+HWY_INLINE Ints JoinHalves(Ints lower, Ints upper) {
+  return AsInts(hn::OddEven(hn::BitCast(kU16, upper), hn::BitCast(kU16, lower)));
+}
+
 // Two BF16 values in each lane, times that lane's scale.
 HWY_INLINE Floats ScalePairs(Floats pairs, Floats scale) {
   const Ints even = ShiftInZeros<16>(AsInts(hn::Mul(EvenValues(pairs), scale)));
   return hn::Or(hn::Mul(OddValues(pairs), scale), AsFloats(even));
 }
 
-// Decodes E2M1 codes times a scale for each lane, without multiplying. A value is a power of two
-// or 1.5 times one, so its product's bits are those of the scale, or of 1.5 times the scale, plus
-// an exponent. The table holds the values under the largest scale, and a saturating subtraction
-// brings them down, which leaves zero at zero.
+// Decodes E2M1 codes times a scale for each half of a lane, without multiplying. A value is a power
+// of two or 1.5 times one, so its product's bits are those of the scale, or of 1.5 times the scale,
+// plus an exponent. The table holds the values under the largest scale, and a saturating
+// subtraction brings them down, which leaves zero at zero.
 template <bool kPowerOfTwo>
 class ScaledFp4 {
  public:
-  HWY_INLINE explicit ScaledFp4(Floats scale)
-      : for_ones_(Distance(scale, 1.0f)), for_halves_(Distance(scale, 1.5f)) {}
+  HWY_INLINE ScaledFp4(Floats lower, Floats upper)
+      : for_ones_(Distances(lower, upper, 1.0f)), for_halves_(Distances(lower, upper, 1.5f)) {}
 
   HWY_INLINE Floats Word(Bytes codes, int i) const {
     const Words values{
@@ -73,14 +78,19 @@ class ScaledFp4 {
     return table;
   }();
 
-  // What to subtract from the table's values that have this significand, in both halves of a lane.
-  static HWY_INLINE Words Distance(Floats scale, float significand) {
+  // What to subtract from the table's values that have this significand, in the upper half of a
+  // lane.
+  static HWY_INLINE Ints Distance(Floats scale, float significand) {
     const Floats product = significand == 1.0f ? scale : hn::Mul(scale, hn::Set(kF32, significand));
     Ints distance = hn::Sub(Splat(ToBits(kLargestScale * significand)), AsInts(product));
     if constexpr (!kPowerOfTwo) {
       distance = hn::IfThenElse(hn::Eq(AsInts(scale), Splat(0)), Splat(~0u), distance);
     }
-    return hn::BitCast(kU16, hn::Or(distance, ShiftInZeros<16>(distance)));
+    return distance;
+  }
+  static HWY_INLINE Words Distances(Floats lower, Floats upper, float significand) {
+    return hn::BitCast(kU16, JoinHalves(ShiftInZeros<16>(Distance(lower, significand)),
+                                        Distance(upper, significand)));
   }
 
   const Words for_ones_;
@@ -105,41 +115,84 @@ HWY_INLINE void PrefetchBeyond(const uint8_t* at) {
   }
 }
 
-// Keeps the prefetches level with a kernel that is about to read one quarter of a step.
+// Where one of a step's values is among the tile instruction's 16 words.
+struct WordHalf {
+  int half;
+  int word;
+};
+
+// One step of a span's weights.
 template <Encoding kEncoding>
-HWY_INLINE void ReadAhead(const uint8_t* chunks, size_t step, int quarter) {
-  constexpr ChunkLayout kLayout = Source<kEncoding>::kLayout;
-  constexpr int kQuarterBytes = kLayout.code_bytes(kDepthStep) / 4;
-  const uint8_t* chunk = chunks + step / kChunkSteps * kLayout.bytes();
-  const size_t index = step % kChunkSteps * 4 + quarter;
-  if (index == 0) PrefetchBeyond<kLayout.scale_bytes()>(chunk);
-  PrefetchBeyond<kQuarterBytes>(chunk + kLayout.scale_bytes() + index * kQuarterBytes);
-}
+struct WeightsStep {
+  using Packed = Source<kEncoding>;
+  static constexpr ChunkLayout kLayout = Packed::kLayout;
+  static constexpr int kLoads = kTileRows / Packed::kWords;  // for each vector of columns
+  static constexpr int kBlocks = CeilDiv(kDepthStep, Packed::kBlock);
+
+  // A lane of FP4 codes has those of four even values of K, and then those of the odd ones.
+  static constexpr int DepthOf(int load, int nibble) {
+    return 8 * load + nibble % 4 * 2 + nibble / 4;
+  }
+  // The words' halves are summed apart. They usually have the even and the odd values of K. Where a
+  // step has two blocks they have one each, so that a lone row's sums can do without the scales.
+  static constexpr WordHalf PlaceOf(int load, int nibble) {
+    if (kBlocks == 2) return {load / 2, load % 2 * 8 + nibble};
+    return {nibble / 4, 4 * load + nibble % 4};
+  }
+
+  HWY_INLINE Packed chunk() const { return {chunks + index / kChunkSteps * kLayout.bytes()}; }
+  HWY_INLINE Floats Scale(int block, int v) const {
+    return chunk().Scale(index % kChunkSteps * kDepthStep / Packed::kBlock + block, v);
+  }
+  HWY_INLINE const uint8_t* Codes(int load, int v) const {
+    return chunk().CodesAt(index % kChunkSteps * kLoads + load, v);
+  }
+
+  // The FP4 codes of four words, each in the half of its lane that PlaceOf gives.
+  HWY_INLINE Bytes CodesOfWords(int group, int v) const {
+    if (kBlocks == 1) return hn::Load(kU8, Codes(group, v));
+    const Ints first = AsInts(hn::Load(kU8, Codes(group / 2, v)));
+    const Ints second = AsInts(hn::Load(kU8, Codes(2 + group / 2, v)));
+    return hn::BitCast(kU8, group % 2 == 0 ? JoinHalves(first, hn::ShiftLeft<16>(second))
+                                           : JoinHalves(ShiftInZeros<16>(first), second));
+  }
+
+  // Keeps the prefetches level with a kernel that is about to read one quarter of the step.
+  HWY_INLINE void ReadAhead(int quarter) const {
+    constexpr int kQuarterBytes = kLayout.code_bytes(kDepthStep) / 4;
+    const size_t before = index % kChunkSteps * 4 + quarter;
+    if (before == 0) PrefetchBeyond<kLayout.scale_bytes()>(chunk().chunk);
+    PrefetchBeyond<kQuarterBytes>(chunk().CodesAt(0, 0) + before * kQuarterBytes);
+  }
+
+  const uint8_t* chunks;
+  size_t index;
+};
 
 // Decodes one step of the span's weights for one vector of columns, and passes each of its 16 words
 // to `use`, with the word's index.
 template <Encoding kEncoding, typename Use>
 HWY_INLINE void DecodeWords(const uint8_t* chunks, size_t step, int v, Use use) {
-  using Packed = Source<kEncoding>;
-  constexpr ChunkLayout kLayout = Packed::kLayout;
-  constexpr int kBlock = std::min(Packed::kBlock, kDepthStep);
-  constexpr int kLoadDepth = 2 * Packed::kWords;  // the values of K in one vector of codes
-  ReadAhead<kEncoding>(chunks, step, v);
-
-  const Packed weights = {chunks + step / kChunkSteps * kLayout.bytes()};
-  HWY_UNROLL(2)
-  for (int offset = 0; offset < kDepthStep; offset += kBlock) {
-    const size_t k = step % kChunkSteps * kDepthStep + offset;
-    const Floats scale = weights.Scale(k / Packed::kBlock, v);
-    const ScaledFp4<kLayout.mx()> fp4(scale);
-    HWY_UNROLL(8)
-    for (int load = 0; load < kBlock / kLoadDepth; ++load) {
-      const Bytes codes = weights.Codes(k / kLoadDepth + load, v);
+  using Weights = WeightsStep<kEncoding>;
+  const Weights weights = {chunks, step};
+  weights.ReadAhead(v);
+  const Floats scale = weights.Scale(0, v);
+  if constexpr (Weights::kLayout.fp4()) {
+    const ScaledFp4<Weights::kLayout.mx()> fp4(scale, weights.Scale(Weights::kBlocks - 1, v));
+    HWY_UNROLL(4)
+    for (int group = 0; group < 4; ++group) {
+      const Bytes codes = weights.CodesOfWords(group, v);
       HWY_UNROLL(4)
-      for (int i = 0; i < Packed::kWords; ++i) {
-        Floats word = kLayout.fp4() ? fp4.Word(codes, i) : Packed::Decoder::Word(codes, i);
-        if (kEncoding == Encoding::kMxFp8) word = ScalePairs(word, scale);
-        use(offset / 2 + load * Packed::kWords + i, word);
+      for (int i = 0; i < 4; ++i) use(4 * group + i, fp4.Word(codes, i));
+    }
+  } else {
+    HWY_UNROLL(8)
+    for (int load = 0; load < Weights::kLoads; ++load) {
+      const Bytes codes = hn::Load(kU8, weights.Codes(load, v));
+      HWY_UNROLL(2)
+      for (int i = 0; i < 2; ++i) {
+        const Floats word = BF16Arithmetic::Fp8::Word(codes, i);
+        use(2 * load + i, Weights::kLayout.mx() ? ScalePairs(word, scale) : word);
       }
     }
   }

@@ -14,7 +14,7 @@ void ExpertProducts::Assign(std::span<const Group> groups, int matrices, int64_t
   if (groups.empty()) return;
 
   const auto& [weights, first_row, rows, first_output_col] = groups.back();
-  operands_.Reset(first_row + rows, weights->k(), weights->kernels().gain);
+  operands_.Reset(first_row + rows, *weights);
   outputs_.resize(first_row + rows);
   matrices_ = matrices;
   most_rows_at_once_ = RowsPerTask(row_cost);

@@ -232,6 +232,7 @@ constexpr EncodingKernels MakeEncodingKernels(std::integer_sequence<int, kPacked
                                               std::integer_sequence<int, kPanel...> /*rows*/) {
   using Source = PackedSource<Arithmetic, kEncoding>;
   return {.gain = Source::kGain,
+          .store_operands = StoreOperands<Arithmetic>,
           .pack = Source::Pack,
           .decode = DecodePanel<Arithmetic, kEncoding>,
           .multiply_packed = {MultiplyPacked<Arithmetic, kEncoding, kPacked + 1>...},
@@ -245,7 +246,6 @@ constexpr GemmKernels MakeGemmKernels(std::index_sequence<kIndex...> /*encodings
           .encodings = {MakeEncodingKernels<Arithmetic, kEncodings[kIndex]>(
               std::make_integer_sequence<int, kShape.packed_rows>(),
               std::make_integer_sequence<int, kShape.tile_rows>())...},
-          .store_operands = StoreOperands<Arithmetic>,
           .carry = Carry,
           .scale = Scale};
 }

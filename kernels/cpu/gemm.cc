@@ -60,7 +60,7 @@ void GemmRunner::QuantizeActivations(std::span<const GemmSegment> segments) {
 
 void GemmRunner::RunWave(const PackedWeights& weights, std::span<const GemmSegment> segments) {
   const int64_t rows = wave_.size();
-  operands_.Reset(rows, weights.k(), weights.kernels().gain);
+  operands_.Reset(rows, weights);
   outputs_.resize(rows);
   ForEachRow(pool_, rows, weights.k(), [&](int64_t row, int /*thread*/) {
     const auto [segment, index] = wave_[row];

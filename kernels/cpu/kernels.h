@@ -89,11 +89,11 @@ struct alignas(64) AmxPanel {
 // kilobytes of weights, so a thread keeps it for the next strip.
 struct AmxRow {
   struct alignas(64) Step {
-    float values[2][16];  // the even values of K, and then the odd ones
-    // Where sums with E2M1 codes cannot round, the values again as integers in base 256.
+    float values[2][16];  // of the even and the odd halves of the tile instruction's words
+    // For FP4 weights, the values again as integers in base 256. A step has one block or two.
     int8_t digits[3][32];
-    int32_t offset;  // cancels what makes the codes unsigned
-    float unit;      // of those sums, or zero if they can round
+    int32_t offsets[2];  // for each block: cancels what makes the codes unsigned
+    float units[2];      // for each block: of its integer sum, or zero if that might be inexact
   };
 
   Step steps[kSpanChunks * kChunk / kDepthStep];
@@ -124,6 +124,9 @@ inline constexpr int kAmxScaleExponents = 64;
 struct EncodingKernels {
   // The power of two by which decoded weights are too small. Activations are multiplied by it.
   float gain;
+  // Stores x, rounded to BF16 and times `gain`, with `stride` words from one chunk to the next.
+  // Returns whether every value is InSafeRange.
+  bool (*store_operands)(const Piece<float>& x, int count, float gain, int64_t stride, float* to);
   // Places a strip's codes for a chunk, given as a row of wire bytes for each column.
   void (*pack)(const uint8_t (*columns)[kChunk], int depth, uint8_t* codes);
   void (*decode)(const uint8_t* chunk, int depth, Panel& panel);
@@ -150,9 +153,6 @@ struct GemmKernels {
   int operands_per_word;  // one float32, or two BF16
   std::array<EncodingKernels, kEncodings.size()> encodings;
 
-  // Stores x, rounded to BF16 and times `gain`, with `stride` words from one chunk to the next.
-  // Returns whether every value is InSafeRange.
-  bool (*store_operands)(const Piece<float>& x, int count, float gain, int64_t stride, float* to);
   // Adds `sums` to `totals`.
   void (*carry)(const float* sums, int count, float* totals);
   // products = (totals * a_scale) * b_scales + bias, over one row of a strip.

@@ -8,11 +8,11 @@
 
 namespace qmm::cpu {
 
-void Operands::Reset(int64_t rows, int64_t k, float gain) {
+void Operands::Reset(int64_t rows, const PackedWeights& weights) {
   static std::atomic<uint64_t> resets = 0;
   generation_ = ++resets;
-  chunks_ = CeilDiv(k, kChunk);
-  gain_ = gain;
+  chunks_ = weights.chunks();
+  encoding_ = &weights.kernels();
   rows_.resize(rows);
   words_.Reserve(rows * chunks_ * row_words() * sizeof(float));
   block_scales_.Reserve(rows * chunks_ * sizeof(float));
@@ -33,8 +33,8 @@ void Operands::Store(int64_t row, const Matrix& a, int64_t index) {
       DecodePiece(kernels_.convert, a, index, col, Scales::kOneByteOnly, x);
       std::fill(x.begin() + length, x.begin() + padded, 0.0f);
     }
-    safe &= kernels_.gemm.store_operands(x, padded, gain_, rows() * row_words(),
-                                         words(col / kChunk, row));
+    safe &= encoding_->store_operands(x, padded, encoding_->gain, rows() * row_words(),
+                                      words(col / kChunk, row));
   }
 
   for (int64_t col = 0; col < a.cols; col += kChunk) {

@@ -6,6 +6,7 @@
 
 #include "kernels/cpu/aligned_buffer.h"
 #include "kernels/cpu/kernels.h"
+#include "kernels/cpu/weights.h"
 #include "kernels/formats/matrix.h"
 
 namespace qmm::cpu {
@@ -16,8 +17,8 @@ class Operands {
  public:
   explicit Operands(const Kernels& kernels) : kernels_(kernels) {}
 
-  // Makes room for `rows` rows of `k` values, for weights with this gain. Throws std::bad_alloc.
-  void Reset(int64_t rows, int64_t k, float gain);
+  // Makes room for `rows` rows, in the form for these weights. Throws std::bad_alloc.
+  void Reset(int64_t rows, const PackedWeights& weights);
   // Fills `row` from row `index` of `a`. A dense row is rounded to BF16.
   void Store(int64_t row, const Matrix& a, int64_t index);
 
@@ -47,7 +48,7 @@ class Operands {
   const Kernels& kernels_;
   uint64_t generation_ = 0;
   int64_t chunks_ = 0;
-  float gain_ = 1.0f;
+  const EncodingKernels* encoding_ = nullptr;
   std::vector<Row> rows_;
   ScratchBuffer words_;
   ScratchBuffer block_scales_;

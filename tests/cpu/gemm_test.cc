@@ -112,25 +112,49 @@ TEST_P(CpuGemm, ALoneRowHasItsBitsUnderAnyMxFp4Scales) {
   }
 }
 
-// The AMX kernels sum a lone row's block in integers if no codes could make it round. The greatest
-// codes under values of one sign come nearest to that, and one small value in each block decides.
+// The AMX kernels sum a lone row's block in integers if no weights could make it round. The
+// greatest weights under values of one sign come nearest to that, and a small value decides.
 TEST_P(CpuGemm, ALoneRowHasItsBitsWhereABlockBeginsToRound) {
-  HostMatrix b = AnyCodes(random_, Format::kMxFp4, 192, 1190);
-  for (int64_t row = 0; row < 128; ++row) {
-    for (int64_t col = 0; col < b.cols; ++col) {
-      const float code = col % 32 < 2 ? 0.5f * random_.Between(1, 3) : 6.0f;
-      SetCodeValue(b, row, col, row % 2 == 0 ? code : -code);
+  const auto is_small = [](int64_t col) { return col % 16 < 2; };
+  for (const Format format : {Format::kMxFp4, Format::kNvFp4, Format::kNvFp4_16x16}) {
+    HostMatrix b = AnyCodes(random_, format, 192, 1190);
+    for (int64_t i = 0; i < ScaleCount(b) / 3 && IsNvFp4(format); ++i) SetScale(b, i, 15.0f);
+    for (int64_t row = 0; row < 128; ++row) {
+      for (int64_t col = 0; col < b.cols; ++col) {
+        const float code = is_small(col) ? 0.5f * random_.Between(1, 3) : 6.0f;
+        SetCodeValue(b, row, col, row % 2 == 0 ? code : -code);
+      }
+    }
+    const Product product(kernels_.name, 1, b);
+    for (int exponent = -16; exponent <= -2; ++exponent) {
+      for (const auto& range :
+           {std::pair(-255, 255), {128, 143}, {185, 200}, {208, 216}, {240, 255}}) {
+        const HostMatrix a =
+            conformance::Tabulate(DType::kBF16, 2, b.cols, [&](int64_t, int64_t k) {
+              return is_small(k)
+                         ? std::ldexp(static_cast<float>(random_.Between(128, 255)), exponent)
+                         : static_cast<float>(random_.Between(range.first, range.second));
+            });
+        EXPECT_TRUE(StartsWith(product.Of(a, 2), product.Of(a, 1)))
+            << Name(format) << " " << exponent << " " << range.first;
+      }
     }
   }
-  const Product product(kernels_.name, 1, b);
-  for (int exponent = -16; exponent <= -5; ++exponent) {
-    for (const int least : {-255, 128, 169, 240}) {
-      const HostMatrix a = conformance::Tabulate(DType::kBF16, 2, b.cols, [&](int64_t, int64_t k) {
-        return k % 32 < 2
-                   ? std::ldexp(static_cast<float>(random_.Between(128, 255)), exponent)
-                   : static_cast<float>(random_.Between(least, least < 0 ? 255 : least + 15));
-      });
-      EXPECT_TRUE(StartsWith(product.Of(a, 2), product.Of(a, 1))) << exponent << " " << least;
+}
+
+// One value that dwarfs the rest of its block comes nearest to the limit of those integers.
+TEST_P(CpuGemm, ALoneRowHasItsBitsWithOutliers) {
+  for (const Format format : {Format::kMxFp4, Format::kNvFp4, Format::kNvFp4_16x16}) {
+    const Product product(kernels_.name, 1, AnyCodes(random_, format, 70, 1190));
+    for (const float outlier : {128.0f, 182.0f, 253.0f, 254.0f, 255.0f, -255.0f}) {
+      for (const int exponent : {-80, 0, 70}) {
+        const HostMatrix a = conformance::Tabulate(DType::kBF16, 2, 1190, [&](int64_t, int64_t k) {
+          const float rest = std::ldexp(static_cast<float>(random_.Between(-3, 3)), -(k / 32 % 16));
+          return std::ldexp(k % 16 == 5 ? outlier : rest, exponent);
+        });
+        EXPECT_TRUE(StartsWith(product.Of(a, 2), product.Of(a, 1)))
+            << Name(format) << " " << outlier << " " << exponent;
+      }
     }
   }
 }

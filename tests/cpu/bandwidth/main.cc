@@ -87,12 +87,13 @@ absl::Status RaceAll() {
   std::cerr << "# " << cpu.backend->info().device << '\n';
   bench::Operands operands(*cpu.backend, *stream, rotation_bytes);
   PlainRead plain(rotation_bytes);
-  for (const FormatPair pair : {FormatPair{Format::kFp8_1x128, Format::kFp8_128x128},
-                                FormatPair{Format::kDense, Format::kMxFp4}}) {
+  for (const FormatPair pair :
+       {FormatPair{Format::kFp8_1x128, Format::kFp8_128x128},
+        FormatPair{Format::kDense, Format::kMxFp4}, FormatPair{Format::kDense, Format::kNvFp4}}) {
     QMM_RETURN_IF_ERROR(RaceProduct(pair, *stream, operands, plain));
   }
   for (const bench::Row& row : rows) {
-    if (row.layer->experts == 1 || row.shapes.front().m > 1 || IsNvFp4(row.pair.weights)) continue;
+    if (row.layer->experts == 1 || row.shapes.front().m > 1) continue;
     QMM_ASSIGN_OR_RETURN(OneToken token, OneToken::Create(*stream, operands, row, rotation_bytes));
     QMM_RETURN_IF_ERROR(Race(row.label(), token.bytes(), [&] { return token.Call(); }, plain));
   }
