@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -51,6 +52,16 @@ absl::StatusOr<Prepared> Prepare(const void* kernel, const cudaLaunchConfig_t& c
   return known[{device, kernel}] = prepared;
 }
 
+// With a stride that shares a factor with the period, light tiles would always fall to the same
+// blocks. One cluster fewer avoids that, and is worth it unless it adds a wave.
+uint32_t PersistentBlocks(const Grid& grid, uint32_t resident) {
+  if (grid.blocks <= resident) return grid.blocks;
+  const uint32_t fewer = resident - grid.cluster;
+  const bool in_step = std::gcd(resident / grid.cluster, grid.light_period) > 1;
+  return in_step && CeilDiv(grid.blocks, fewer) == CeilDiv(grid.blocks, resident) ? fewer
+                                                                                  : resident;
+}
+
 // Found at run time, so that the library loads where there is no driver.
 PFN_cuTensorMapEncodeTiled_v12000 FindTensorMapEncoder() {
   void* function = nullptr;
@@ -78,7 +89,7 @@ absl::Status Launch(const void* kernel, gpu::NativeStream stream, const Grid& gr
                                .attrs = attributes,
                                .numAttrs = 2};
   QMM_ASSIGN_OR_RETURN(const Prepared prepared, Prepare(kernel, config, grid.cluster));
-  if (grid.persistent) config.gridDim.x = std::min(grid.blocks, prepared.resident);
+  if (grid.persistent) config.gridDim.x = PersistentBlocks(grid, prepared.resident);
   if (grid.spread && 2 * grid.blocks <= prepared.resident) {
     config.dynamicSmemBytes = kOverHalfSharedBytes;
   }

@@ -19,6 +19,8 @@ struct Grid {
   int shared_bytes = 0;
   // The rest is for Hopper's kernels with shared memory.
   bool persistent = false;  // launch no more blocks than the device runs at once
+  // Persistent blocks take tiles in turn. If every so many tiles one is light, all should get some.
+  uint32_t light_period = 1;
   // If there is a multiprocessor for each block, keep two blocks from sharing one. A kernel that
   // starts early otherwise crowds onto the multiprocessors that its predecessor left idle.
   bool spread = false;

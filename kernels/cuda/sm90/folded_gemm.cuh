@@ -69,7 +69,7 @@ struct FoldedConfig {
   static constexpr int kWarps = kN / 16;
   static constexpr bool kMovesRegisters = kWarps == 8 && kM > 96;
   // The partial sums of all of a tall tile's rows would not fit in registers.
-  static constexpr int kSlabs = kM > (kBlocks * kWarps > 8 ? 32 : 160) ? 2 : 1;
+  static constexpr int kSlabs = kM > (kBlocks * kWarps > 8 ? 48 : 160) ? 2 : 1;
   static constexpr int kSlabRows = kM / kSlabs;
 
   using Stage = cuda::Stage<kM, kN, kSteps, kBoxesPerStep, Format::kMxFp4>;

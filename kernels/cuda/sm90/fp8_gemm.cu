@@ -14,7 +14,8 @@ absl::Status LaunchTile(gpu::NativeStream stream, const gpu::GemmCall& call) {
   QMM_ASSIGN_OR_RETURN(const auto epilogue, StoreEpilogue::Create(call.output, call.output_dtype,
                                                                   {call.shape.m, call.shape.n},
                                                                   call.row_outputs, C::kN));
-  return LaunchGemm<C>(stream, scheduler, epilogue);
+  const bool has_light_tiles = IdleWarpgroups(C::kTile, call.shape.m) > 0;
+  return LaunchGemm<C>(stream, scheduler, epilogue, has_light_tiles ? scheduler.band_height() : 1);
 }
 
 template <bool kBlockScaled, size_t... kTiles>

@@ -247,7 +247,7 @@ inline constexpr int kStepsWorthSpreading = 20;
 
 template <typename C, typename Scheduler, typename Epilogue>
 absl::Status LaunchGemm(gpu::NativeStream stream, const Scheduler& scheduler,
-                        const Epilogue& epilogue) {
+                        const Epilogue& epilogue, uint32_t light_period = 1) {
   static_assert(sizeof(typename C::Shared) <= SharedBytesPerBlock(C::kBlocks));
   const GemmParams<Scheduler, Epilogue> params = {scheduler, epilogue};
   return Launch(reinterpret_cast<const void*>(GemmKernel<C, Scheduler, Epilogue>), stream,
@@ -256,6 +256,7 @@ absl::Status LaunchGemm(gpu::NativeStream stream, const Scheduler& scheduler,
                  .cluster = scheduler.cluster(),
                  .shared_bytes = sizeof(typename C::Shared),
                  .persistent = !C::kMaySplit,
+                 .light_period = light_period,
                  .spread = C::kBlocks > 1 && scheduler.cluster() == 1 &&
                            scheduler.layout.steps >= kStepsWorthSpreading},
                 &params);

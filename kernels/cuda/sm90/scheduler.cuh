@@ -69,6 +69,7 @@ class DenseScheduler : public Operands {
 
   constexpr int splits() const { return C::kMaySplit ? splits_ : 1; }
   constexpr int cluster() const { return kMulticast * splits(); }
+  uint32_t band_height() const { return last_height_.value(); }  // in tiles, of the last band
   uint32_t max_blocks() const { return count() * cluster(); }
 
   QMM_DEVICE uint32_t first() const { return blockIdx.x / cluster(); }

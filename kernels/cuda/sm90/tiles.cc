@@ -39,15 +39,18 @@ double TransposedCost(const gpu::GemmShape& shape, const MixedTile& tile, double
 
 int ChooseFp8Tile(const gpu::GemmShape& shape, int multiprocessors) {
   return Cheapest(kFp8Tiles, [&](const Fp8Tile& tile) {
-    const int64_t blocks =
-        CeilDiv(shape.m, tile.m) * RoundUp(CeilDiv(shape.n, tile.n), tile.multicast);
+    const int64_t down = CeilDiv(shape.m, tile.m);
+    const int64_t blocks = down * RoundUp(CeilDiv(shape.n, tile.n), tile.multicast);
     const int64_t waves = CeilDiv(blocks, multiprocessors);
+    // Blocks take turns at the lowest tiles.
+    const int64_t turns = down > 1 ? waves / down : 0;
+    const double tiles = waves - 0.6 * IdleWarpgroups(tile, shape.m) * turns;
     // A step pays for multiplying whole slabs of 64 rows, and for loading the rows that exist.
     const double area = std::max(tile.m, 64) * tile.n;
     const double rows = std::min<int64_t>(tile.m, shape.m) * (tile.multicast > 1 ? 0.9 : 1);
     const double step = 20 + 0.0164 * area + 1.9 * (rows + tile.n);
     const double overlap = tile.blocks_per_multiprocessor > 1 ? 500 * (waves - 1) : 0;
-    return waves * (Steps(shape) * step + 0.063 * area) - overlap + (tile.multicast > 1 ? 5000 : 0);
+    return tiles * (Steps(shape) * step + 0.063 * area) - overlap + (tile.multicast > 1 ? 5000 : 0);
   });
 }
 

@@ -41,6 +41,12 @@ inline constexpr std::array<Fp8Tile, 26> kFp8Tiles = {{
     {192, 112, 1, 1, 1}, {192, 128, 1, 1, 2},
 }};
 
+// A warpgroup without rows sits a tile out, so the lowest tile of each column may take less time.
+// This is the fraction of its warpgroups that do.
+constexpr double IdleWarpgroups(const Fp8Tile& tile, int64_t m) {
+  return static_cast<double>((RoundUp(m, tile.m) - m) / 64) / CeilDiv(tile.m, 64);
+}
+
 // For BF16 by anything. Every tile sums in the same order, given the number of splits.
 struct MixedTile {
   int m;
@@ -50,15 +56,19 @@ struct MixedTile {
 };
 
 inline constexpr int kMixedTileN = 128;
-inline constexpr std::array<MixedTile, 14> kMixedTiles = {{
+inline constexpr std::array<MixedTile, 18> kMixedTiles = {{
     {16, 128, 2, true},
     {32, 128, 2, true},
+    {48, 128, 2, true},
     {64, 128, 2, true},
     {64, 64, 2, false},
     {96, 64, 1, false},
     {128, 64, 1, false},
+    {160, 64, 1, false},
+    {192, 64, 1, false},
     {80, 128, 1, false},
     {96, 128, 1, false},
+    {112, 128, 1, false},
     {128, 128, 1, false},
     {144, 128, 1, false},
     {160, 128, 1, false},
@@ -68,13 +78,15 @@ inline constexpr std::array<MixedTile, 14> kMixedTiles = {{
 }};
 
 // For FP8 by folded MXFP4.
-inline constexpr std::array<MixedTile, 11> kFoldedTiles = {{
+inline constexpr std::array<MixedTile, 13> kFoldedTiles = {{
     {16, 128, 2, true},
     {32, 128, 2, true},
+    {48, 128, 2, true},
     {64, 128, 2, true},
     {64, 64, 2, false},
     {96, 64, 2, false},
     {128, 64, 1, false},
+    {160, 64, 1, false},
     {128, 128, 1, false},
     {160, 128, 1, false},
     {192, 128, 1, false},

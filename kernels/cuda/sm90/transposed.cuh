@@ -49,7 +49,7 @@ class TransposedFinish {
   static constexpr int kM = C::kM;
   static constexpr int kN = C::kN;
   static constexpr int kConsumers = 32 * C::kWarps;
-  static_assert(kM <= kConsumers, "a thread fetches one row's scale");
+  static constexpr int kScalesPerThread = CeilDiv(kM, kConsumers);
 
   // Rows of sums are padded against bank conflicts. A block that may split K has one tile, and uses
   // the whole ring for them. Any other block holds on to its last stage, and passes the sums
@@ -70,10 +70,11 @@ class TransposedFinish {
   // Fetches the scales and bias, so it pays to call this before the main loop.
   QMM_DEVICE TransposedFinish(const Scheduler& scheduler, const Epilogue& epilogue,
                               const Tile<Scheduler::kSlices>& tile)
-      : scheduler_(scheduler),
-        epilogue_(epilogue),
-        tile_(tile),
-        row_scale_(RowScale(scheduler.a, scheduler.SourceRow(tile, threadIdx.x % kM))) {
+      : scheduler_(scheduler), epilogue_(epilogue), tile_(tile) {
+    QMM_UNROLL
+    for (int i = 0; i < kScalesPerThread; ++i) {
+      row_scales_[i] = RowScale(scheduler.a, scheduler.SourceRow(tile, ScaleRow(i) % kM));
+    }
     constexpr int kWidth = kN / Scheduler::kSlices;
     const int2 pairs = epilogue.QuadColumns(Quad());
     QMM_UNROLL
@@ -98,7 +99,10 @@ class TransposedFinish {
     QMM_UNROLL
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       NamedBarrierSync(1, kConsumers);  // the stage, or the previous chunk, has been read
-      if (chunk == 0 && threadIdx.x < kM) shared.row_scales[threadIdx.x] = row_scale_;
+      QMM_UNROLL
+      for (int i = 0; i < kScalesPerThread && chunk == 0; ++i) {
+        if (ScaleRow(i) < kM) shared.row_scales[ScaleRow(i)] = row_scales_[i];
+      }
       QMM_UNROLL
       for (int i = 0; i < kChunkRows / 2; ++i) {
         transposed[i / 4 * 8 + lane % 4 * 2 + i % 2][warp * 16 + i / 2 % 2 * 8 + lane / 4] =
@@ -131,6 +135,8 @@ class TransposedFinish {
 
  private:
   static QMM_DEVICE int Quad() { return threadIdx.x % (kN / 4); }
+  // The rows whose scales this thread fetches.
+  static QMM_DEVICE uint32_t ScaleRow(int i) { return threadIdx.x + i * kConsumers; }
 
   QMM_DEVICE float4 Apply(float4 sums, float row_scale) const {
     const auto apply = [&](float sum, int i) {
@@ -142,7 +148,7 @@ class TransposedFinish {
   const Scheduler& scheduler_;
   const Epilogue& epilogue_;
   const Tile<Scheduler::kSlices>& tile_;
-  float row_scale_;  // of the row whose number this thread has
+  float row_scales_[kScalesPerThread];
   float scales_[4];
   float bias_[4];
 };

@@ -15,7 +15,7 @@ struct TileShape {
 inline constexpr int64_t kTileShapesK = 1100;
 
 // For every N too. Calls of up to 64 rows may have an order of sums of their own.
-inline constexpr std::array<int64_t, 4> kDecodeHeights = {5, 16, 17, 64};
+inline constexpr std::array<int64_t, 5> kDecodeHeights = {5, 16, 17, 33, 64};
 
 inline std::vector<TileShape> TileShapes() {
   return {{1000, {65, 193, 257, 385, 833, 897, 1025, 1537, 1793, 2049, 2305, 3329}},
