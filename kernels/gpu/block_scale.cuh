@@ -14,12 +14,10 @@ struct BlockScale {
   uint8_t code;
 };
 
-// For the one-byte scales, `amax` is not finite if the block holds anything non-finite.
 template <Format kFormat>
-QMM_DEVICE BlockScale ScaleOf(const QuantizeJob& job, float amax, float tensor_scale) {
+QMM_DEVICE BlockScale FiniteScaleOf(const QuantizeJob& job, float amax, float tensor_scale) {
   if (kFormat == Format::kFp8Tensor) return {tensor_scale, 0};
   if (HasFloatScales(kFormat)) return {Fp8Scale(amax, job.scale_option), 0};
-  if (!IsFinite(amax)) return {FromBits(kF32NanBits), NanScale(kFormat)};
   if (IsMx(kFormat)) {
     const uint8_t code = MxBlockScale(kFormat, amax, job.rule);
     return {DecodeE8M0(code), code};
@@ -30,6 +28,28 @@ QMM_DEVICE BlockScale ScaleOf(const QuantizeJob& job, float amax, float tensor_s
       Max(QuickQuotient(ratio, kE2M1Max, 1 / kE2M1Max, FusedMultiplyAdd()), 0x1p-6f)};
   const uint32_t code = device::PackE4M3(wanted);
   return {FromBits((code + E4M3::kRebias) << E4M3::kDropped), static_cast<uint8_t>(code)};
+}
+
+// For the one-byte scales, `amax` is not finite if the block holds anything non-finite.
+template <Format kFormat>
+QMM_DEVICE BlockScale ScaleOf(const QuantizeJob& job, float amax, float tensor_scale) {
+  if (!HasFloatScales(kFormat) && !IsFinite(amax))
+    return {FromBits(kF32NanBits), NanScale(kFormat)};
+  return FiniteScaleOf<kFormat>(job, amax, tensor_scale);
+}
+
+// Whether EncodeQuickly serves every block whose amax is at most `peak`, under any scale that such
+// a block can get.
+template <Format kFormat>
+QMM_DEVICE bool EncodesQuickly(float peak, float tensor_scale) {
+  if (IsMx(kFormat)) return IsFinite(peak);
+  if (IsNvFp4(kFormat)) {
+    return QuickQuotientServes(peak, 0x1p-6f * tensor_scale) &&
+           QuickQuotientServes(peak, kE4M3Max * tensor_scale);
+  }
+  // A block's own scale is no greater than its amax, unless it is the least.
+  return QuickQuotientServes(peak,
+                             HasTensorScale(kFormat) ? tensor_scale : Fp8Scale(0.0f, kNoAmaxLimit));
 }
 
 // The thread that holds a block's first run writes its scale.

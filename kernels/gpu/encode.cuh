@@ -49,9 +49,9 @@ QMM_DEVICE RunCodes<kFormat> EncodeQuickly(RunValues x, float scale) {
 
 // Returns the first element and moves the rest down. A loop that stays rolled walks an array this
 // way, as an index would send the array from registers to memory.
-template <int kCount>
-QMM_DEVICE float ShiftOut(float (&array)[kCount]) {
-  const float first = array[0];
+template <typename T, int kCount>
+QMM_DEVICE T ShiftOut(T (&array)[kCount]) {
+  const T first = array[0];
   QMM_UNROLL
   for (int i = 0; i + 1 < kCount; ++i) array[i] = array[i + 1];
   return first;

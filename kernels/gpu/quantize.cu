@@ -72,53 +72,51 @@ void QuantizeKernel(QMM_PARAMS(QuantizeParams) params) {
 
   const auto inside = [&](Position at) { return at.row < tile.end_row() && at.col < cols; };
   const auto divisor = [&](float scale) { return IsNvFp4(kFormat) ? scale * tensor_scale : scale; };
-  const auto store = [&](Position at, const RunCodes<kFormat>& codes, float scale) {
+  // One-byte scales lie alike beside either form of codes, and a constant spares the tests for it.
+  const Form form = kWritesCodes && !HasFloatScales(kFormat) ? Form::kCodes : params.form;
+  const auto store = [&](Position at, const RunCodes<kFormat>& codes, BlockScale scale) {
+    StoreScale<kFormat>(job, form, at, cols, scale, tensor_scale);
     if constexpr (kWritesCodes) {
       StoreRun<kCodeBits<kFormat>>(job.output, at, cols, codes);
     } else if (params.form == Form::kStagedValues) {
       StoreValues(job.output, DType::kBF16, at, cols,
-                  Decode(codes, WideningFactor<kFormat>(scale)));
+                  Decode(codes, WideningFactor<kFormat>(scale.value)));
     } else {
       const DType dtype = kBits == 32 ? DType::kF32 : job.is_f16 ? DType::kF16 : DType::kBF16;
-      StoreValues(job.output, dtype, at, cols, Saturated(Decode(codes, divisor(scale)), dtype));
+      StoreValues(job.output, dtype, at, cols,
+                  Saturated(Decode(codes, divisor(scale.value)), dtype));
     }
   };
 
-  // One-byte scales lie alike beside either form of codes, and a constant spares the tests for it.
-  const Form form = kWritesCodes && !HasFloatScales(kFormat) ? Form::kCodes : params.form;
-  float scales[kRunsPerThread];
-  bool quick = amax.non_finite_count == 0 && !job.stochastic;
+  uint32_t peak = 0;
   QMM_UNROLL
-  for (int turn = 0; turn < kRunsPerThread; ++turn) {
-    const Position at = tile.PositionOf(RunIndex(turn));
-    const BlockScale scale = ScaleOf<kFormat>(job, FromBits(block_amax[turn]), tensor_scale);
-    if (inside(at)) StoreScale<kFormat>(job, form, at, cols, scale, tensor_scale);
-    scales[turn] = scale.value;
-    quick &= IsMx(kFormat) ? !IsNan(scale.value)
-                           : QuickQuotientServes(FromBits(amax.bits), divisor(scale.value));
-  }
+  for (const uint32_t bits : block_amax) peak = MaxBits(peak, bits);
+  const bool quick = amax.non_finite_count == 0 && !job.stochastic &&
+                     EncodesQuickly<kFormat>(FromBits(peak), tensor_scale);
 
   if (quick && HasWholeRuns(cols)) [[likely]] {
     QMM_UNROLL
     for (int turn = 0; turn < kRunsPerThread; ++turn) {
       const Position at = tile.PositionOf(RunIndex(turn));
       if (!inside(at)) continue;
+      const BlockScale scale =
+          FiniteScaleOf<kFormat>(job, FromBits(block_amax[turn]), tensor_scale);
       const RunValues x = Unpack(input.runs[turn], job.is_f16);
-      store(at, EncodeQuickly<kFormat, kBits>(x, divisor(scales[turn])), scales[turn]);
+      store(at, EncodeQuickly<kFormat, kBits>(x, divisor(scale.value)), scale);
     }
   } else {
     // Reads each run again, so that this path needs no more registers than the quick one.
     QMM_NO_UNROLL
     for (int turn = 0; turn < kRunsPerThread; ++turn) {
       const Position at = tile.PositionOf(RunIndex(turn));
-      const float scale = ShiftOut(scales);
+      const BlockScale scale = ScaleOf<kFormat>(job, FromBits(ShiftOut(block_amax)), tensor_scale);
       if (!inside(at)) continue;
       const RunValues x = Unpack(LoadRun<kBits>(job.input, at, job.tiling.cols), job.is_f16);
       RunCodes<kFormat> codes = {};
       if (quick) {
-        codes = EncodeQuickly<kFormat, kBits>(x, divisor(scale));
-      } else if (!IsNan(scale)) {
-        codes = EncodeGenerally<kFormat>(x, divisor(scale), job.stochastic, job.seed,
+        codes = EncodeQuickly<kFormat, kBits>(x, divisor(scale.value));
+      } else if (!IsNan(scale.value)) {
+        codes = EncodeGenerally<kFormat>(x, divisor(scale.value), job.stochastic, job.seed,
                                          int64_t{at.row} * job.tiling.cols + at.col);
       }
       store(at, codes, scale);
