@@ -19,12 +19,16 @@ constexpr size_t kPrefetchStep = 16 * kCacheLine;
 }  // namespace
 
 void Signal::Await(absl::FunctionRef<bool()> ready, std::span<const uint8_t> upcoming) {
-  const auto give_up = std::chrono::steady_clock::now() + kSpinTime;
+  auto give_up = std::chrono::steady_clock::now() + kSpinTime;
+  bool yields = false;
   do {
     if (ready()) return;
-    if (upcoming.empty()) {
-      yielding_.load(std::memory_order_relaxed) ? std::this_thread::yield() : hwy::Pause();
+    // The gap between two calls starts here, however long the last task of the first one took.
+    if (!yields && yielding_.load(std::memory_order_relaxed)) {
+      yields = true;
+      give_up = std::chrono::steady_clock::now() + kSpinTime;
     }
+    if (upcoming.empty()) yields ? std::this_thread::yield() : hwy::Pause();
     const size_t step = std::min(kPrefetchStep, upcoming.size());
     for (size_t i = 0; i < step; i += kCacheLine) __builtin_prefetch(&upcoming[i], 0, 2);
     upcoming = upcoming.subspan(step);
