@@ -1,7 +1,7 @@
 find_package(hwy 1.0.3 CONFIG REQUIRED)
 
 qmm_library(qmm_cpu
-  SOURCES aligned_buffer.cc amx.cc backend.cc expert_products.cc feed_forward.cc gemm.cc kernels.cc
+  SOURCES aligned_buffer.cc amx.cc backend.cc feed_forward.cc gemm.cc grouped_product.cc kernels.cc
           multiplier.cc operands.cc patch_quantizer.cc pieces.cc quantize.cc signal.cc tasks.cc
           thread_pool.cc tiling.cc weight_memory.cc weights.cc wide_range.cc
   DEPS qmm_backend_interface qmm_base qmm_reference qmm_scratch_tally absl::function_ref hwy::hwy

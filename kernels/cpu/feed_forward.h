@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "kernels/cpu/aligned_buffer.h"
-#include "kernels/cpu/expert_products.h"
+#include "kernels/cpu/grouped_product.h"
 #include "kernels/cpu/multiplier.h"
 #include "kernels/cpu/operands.h"
 #include "kernels/cpu/thread_pool.h"
@@ -111,8 +111,8 @@ class FeedForwardRunner {
   std::vector<Group> down_groups_;
   Operands& inputs_;
   Operands hidden_;
-  ExpertProducts up_;  // and the gate's
-  ExpertProducts down_;
+  GroupedProduct up_;  // and the gate's
+  GroupedProduct down_;
   ScratchBuffer up_products_;  // float32; a separate gate's come before the up matrix's
 };
 

@@ -60,21 +60,19 @@ void GemmRunner::QuantizeActivations(std::span<const GemmSegment> segments) {
 
 void GemmRunner::RunWave(const PackedWeights& weights, std::span<const GemmSegment> segments) {
   const int64_t rows = wave_.size();
-  operands_.Reset(rows, weights);
-  outputs_.resize(rows);
-  ForEachRow(pool_, rows, weights.k(), [&](int64_t row, int /*thread*/) {
+  const Group group = {&weights, 0, rows};
+  product_.Assign({&group, 1}, 1, weights.k());
+  multiplier_.Reserve();
+  const auto store = [&](int64_t row) {
     const auto [segment, index] = wave_[row];
     const auto& [a, quantize, bias, output] = segments[segment];
     operands_.Store(row, activations_[segment], index);
-    outputs_[row] = {ValueAddress(output, index, 0), output.dtype, bias ? &*bias : nullptr};
-  });
-  const Group group = {&weights, 0, rows};
-  tasks_.Assign({&group, 1});
-  multiplier_.Reserve();
-  const auto multiply = [&](int64_t index, int thread) {
-    multiplier_.RunTask(operands_, tasks_[index], outputs_, thread);
+    product_.outputs()[row] = {ValueAddress(output, index, 0), output.dtype,
+                               bias ? &*bias : nullptr};
   };
-  pool_.ParallelFor(tasks_.size(), multiply, tasks_.memory_bound());
+  const auto multiply = [&](int64_t task, int thread) { product_.RunTask(task, thread, store); };
+  const auto leave = [this](int thread) { product_.Report(thread); };
+  pool_.ParallelFor({{product_.tasks().size(), multiply, product_.tasks().memory_bound(), leave}});
 
   for (int64_t row = 0; row < rows; ++row) {
     if (operands_.in_safe_range(row)) continue;

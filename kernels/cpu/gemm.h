@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernels/cpu/aligned_buffer.h"
+#include "kernels/cpu/grouped_product.h"
 #include "kernels/cpu/multiplier.h"
 #include "kernels/cpu/operands.h"
 #include "kernels/cpu/quantize.h"
@@ -22,7 +23,7 @@ class GemmRunner {
         operands_(operands),
         multiplier_(multiplier),
         quantizer_(kernels.convert, pool),
-        tasks_(kernels, pool.threads()) {}
+        product_(kernels, pool.threads(), operands, multiplier) {}
 
   // Throws std::bad_alloc.
   void Run(const GemmBatch& batch);
@@ -41,7 +42,7 @@ class GemmRunner {
   Operands& operands_;
   Multiplier& multiplier_;
   Quantizer quantizer_;
-  TaskList tasks_;
+  GroupedProduct product_;
 
   // Each segment's `a`, quantized if it asked for that. The next call may use them again.
   std::vector<Matrix> activations_;
@@ -52,7 +53,6 @@ class GemmRunner {
 
   // The rows of a batch that are multiplied together, whichever segments they come from.
   std::vector<Row> wave_;
-  std::vector<OutputRow> outputs_;
 };
 
 }  // namespace qmm::cpu

@@ -5,7 +5,6 @@
 #include <cstdint>
 
 #include "kernels/cpu/kernels.h"
-#include "kernels/cpu/thread_pool.h"
 #include "kernels/formats/matrix.h"
 
 namespace qmm::cpu {
@@ -14,16 +13,6 @@ namespace qmm::cpu {
 inline constexpr int64_t kTaskElements = 32 * kPiece;
 
 inline int64_t RowsPerTask(int64_t cols) { return CeilDiv(kTaskElements, cols); }
-
-// Calls `body` for each row of `cols` elements. A thread takes RowsPerTask(cols) rows in order.
-inline void ForEachRow(ThreadPool& pool, int64_t rows, int64_t cols, ThreadPool::Body body) {
-  const int64_t step = RowsPerTask(cols);
-  pool.ParallelFor(CeilDiv(rows, step), [&](int64_t task, int thread) {
-    for (int64_t row = task * step; row < std::min((task + 1) * step, rows); ++row) {
-      body(row, thread);
-    }
-  });
-}
 
 // The length of the piece that starts at `col`, which is a multiple of kPiece.
 inline int PieceLength(const Matrix& matrix, int64_t col) {

@@ -1,4 +1,5 @@
-// One of a layer's two products, over all the experts that have rows.
+// One of a layer's two products, over all the experts that have rows. ScaledGemm's product is like
+// that of a single expert.
 #pragma once
 
 #include <atomic>
@@ -16,13 +17,13 @@ namespace qmm::cpu {
 
 // No barrier comes before or after it. The threads that reach an expert first share the work of
 // storing its operand rows, and wait only for that expert's rows of the product before.
-class ExpertProducts {
+class GroupedProduct {
  public:
   using StoreRow = absl::FunctionRef<void(int64_t row)>;
 
   // `previous` is the product from whose outputs the operands are made, if there is one.
-  ExpertProducts(const Kernels& kernels, int threads, Operands& operands,
-                 const Multiplier& multiplier, ExpertProducts* previous = nullptr)
+  GroupedProduct(const Kernels& kernels, int threads, Operands& operands,
+                 const Multiplier& multiplier, GroupedProduct* previous = nullptr)
       : operands_(operands),
         multiplier_(multiplier),
         previous_(previous),
@@ -61,7 +62,7 @@ class ExpertProducts {
 
   Operands& operands_;
   const Multiplier& multiplier_;
-  ExpertProducts* const previous_;
+  GroupedProduct* const previous_;
   const int threads_;
 
   TaskList tasks_;

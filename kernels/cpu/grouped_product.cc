@@ -1,4 +1,4 @@
-#include "kernels/cpu/expert_products.h"
+#include "kernels/cpu/grouped_product.h"
 
 #include <algorithm>
 #include <utility>
@@ -7,7 +7,7 @@
 
 namespace qmm::cpu {
 
-void ExpertProducts::Assign(std::span<const Group> groups, int matrices, int64_t row_cost) {
+void GroupedProduct::Assign(std::span<const Group> groups, int matrices, int64_t row_cost) {
   tasks_.Assign(groups);
   const int64_t experts = std::ssize(groups) / matrices;
   experts_left_ = experts;
@@ -28,7 +28,7 @@ void ExpertProducts::Assign(std::span<const Group> groups, int matrices, int64_t
   }
 }
 
-void ExpertProducts::RunTask(int64_t index, int thread, StoreRow store) {
+void GroupedProduct::RunTask(int64_t index, int thread, StoreRow store) {
   const Task task = tasks_[index];
   const int64_t expert = task.group_index / matrices_;
   Finished& finished = unreported_[thread];
@@ -47,14 +47,14 @@ void ExpertProducts::RunTask(int64_t index, int thread, StoreRow store) {
   finished = {expert, finished.work + task.rows * (task.end_strip - task.first_strip)};
 }
 
-void ExpertProducts::Report(int thread) {
+void GroupedProduct::Report(int thread) {
   const auto [expert, work] = std::exchange(unreported_[thread], {});
   if (work == 0 || experts_[expert].work_left.fetch_sub(work) > work) return;
   --experts_left_;
   advanced_.Wake();
 }
 
-void ExpertProducts::StoreRows(const Group& group, Progress& progress, StoreRow store) {
+void GroupedProduct::StoreRows(const Group& group, Progress& progress, StoreRow store) {
   const int64_t step = std::min(most_rows_at_once_, CeilDiv(group.rows, threads_));
   const int64_t end = group.first_row + group.rows;
   for (int64_t first; (first = progress.next_row.fetch_add(step)) < end;) {
@@ -64,7 +64,7 @@ void ExpertProducts::StoreRows(const Group& group, Progress& progress, StoreRow 
   }
 }
 
-void ExpertProducts::AwaitAll() {
+void GroupedProduct::AwaitAll() {
   advanced_.Await([this] { return experts_left_ == 0; });
 }
 
