@@ -6,7 +6,7 @@ find_path(QMM_XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 # Weights, memory, plans and batching. It knows neither protobuf nor gRPC.
 qmm_library(qmm_server_core
   SOURCES base/errors.cc base/executor.cc engine/batch_queue.cc engine/engine.cc engine/launch.cc
-          engine/lockstep.cc engine/scheduler.cc engine/walks.cc
+          engine/lockstep.cc engine/regulars.cc engine/scheduler.cc engine/walks.cc
           plan/placement.cc plan/plan.cc store/buffer_pool.cc store/layers.cc
           store/regions.cc store/weights.cc store/weights_input.cc
   DEPS qmm_base qmm_plugin_loader qmm_reference absl::cord OpenSSL::Crypto Threads::Threads)

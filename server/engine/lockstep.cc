@@ -40,6 +40,7 @@ void Lockstep::Finish(StopId id, int64_t calls, Duration took, TimePoint now) {
 }
 
 TimePoint Lockstep::HoldUntil(StopId id) const {
+  if (!walks_.OnWalk(id)) return walks_.RegularsDue(id);
   if (budget_ == Duration{}) return TimePoint::min();
   const std::optional<Walks::Followers> followers = walks_.FollowersOf(id);
   const Duration affordable = budget_ / streams_;

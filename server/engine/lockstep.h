@@ -8,6 +8,8 @@
 // running their calls one by one, is paid in. The time that a stream has no walker to run is taken
 // out. So calls are held only while the walkers get about as much done as they could at best
 // without batching, and not on a device that has time to spare.
+//
+// Callers who stay with one lane have a rule of their own, in regulars.h.
 #pragma once
 
 #include <cstdint>

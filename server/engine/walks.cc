@@ -18,6 +18,7 @@ constexpr int kChainLength = 5;
 void Walks::Arrive(StopId id, TimePoint now) {
   if (stops_.size() >= kMaxStops) MakeRoom(now);
   Stop& stop = stops_[id];
+  stop.regulars.Arrive(now);
   const bool first = !std::exchange(stop.waiting, true);
   if (first) stop.arrived_before = std::exchange(stop.arrived, now);
 
@@ -50,6 +51,7 @@ void Walks::Start(StopId id, TimePoint now) {
   stop->trail = whole && stop->evidence >= kEnoughEvidence ? previous->trail : ++trail_count_;
   stop->started = now;
   ++stop->running;
+  stop->regulars.Start();
 }
 
 void Walks::Finish(StopId id, int64_t calls, Duration took, TimePoint now) {
@@ -63,6 +65,7 @@ void Walks::Finish(StopId id, int64_t calls, Duration took, TimePoint now) {
   if (stop->alone == Duration{}) stop->alone = took / calls;
   if (calls == 1) stop->alone += (std::min(took, 4 * stop->alone) - stop->alone) / 4;
   stop->alone = std::min(stop->alone, calls == 1 ? 4 * took : took);
+  stop->regulars.Finish(calls, took, stop->alone, now);
 }
 
 void Walks::Vacate(StopId id) {
@@ -97,6 +100,11 @@ std::optional<Walks::Followers> Walks::FollowersOf(StopId id) const {
   if (behind->waiting || behind->running > 0) return Followers{behind->pause, TimePoint::max()};
   if (behind->away > 0) return Followers{behind->pause, behind->overdue()};
   return std::nullopt;
+}
+
+TimePoint Walks::RegularsDue(StopId id) const {
+  const Stop* stop = Find(id);
+  return stop == nullptr ? TimePoint::min() : stop->regulars.HoldUntil();
 }
 
 const Walks::Stop* Walks::Find(StopId id) const {

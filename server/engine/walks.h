@@ -17,6 +17,7 @@
 #include <unordered_map>
 
 #include "server/base/clock.h"
+#include "server/engine/regulars.h"
 
 namespace qmm::server {
 
@@ -47,6 +48,8 @@ class Walks {
   // The nearest callers behind those who wait at `id`. A walk is a circle, so everyone is behind
   // someone. They count only if they are closer than the callers ahead, so some lane has none.
   std::optional<Followers> FollowersOf(StopId id) const;
+  // Until when to wait at `id` for callers who walk nowhere else: see Regulars.
+  TimePoint RegularsDue(StopId id) const;
 
   size_t size() const { return stops_.size(); }
 
@@ -67,6 +70,8 @@ class Walks {
     TimePoint arrived_before;  // and of the lane before
     TimePoint started;
     TimePoint finished;
+
+    Regulars regulars;
 
     TimePoint overdue() const { return finished + 2 * pause + alone; }
   };

@@ -159,7 +159,8 @@ TEST(Lockstep, CallsThatWalkNothingAreLeftAlone) {
     const Caller closed{.weights = weights, .random = true, .think = 100us};
     Caller open = closed;
     open.in_flight = 0;
-    for (const auto& callers : {std::vector{open}, Spread(4, closed)}) {
+    // Callers who have only one lane to choose from are its regulars.
+    for (const auto& callers : {std::vector{open}, Spread(4, weights > 1 ? closed : open)}) {
       const Scenario scenario{.callers = callers, .warm_up = {}, .length = 500ms};
       EXPECT_EQ(Simulate(scenario).all.total_latency, WithoutHolds(scenario).all.total_latency)
           << weights;
@@ -201,6 +202,47 @@ TEST(Lockstep, AGpuHoldsCallsOnlyWhenItIsBusy) {
   }
   const Scenario busy = OnGpu(Spread(8, {}));
   EXPECT_GT(Simulate(busy).all.answered, 1.3 * WithoutHolds(busy).all.answered);
+}
+
+// Callers of one slow layer, who are back within a small part of a call's time.
+Scenario Regulars(std::vector<Caller> callers) {
+  return {.callers = std::move(callers), .one_row = 4ms};
+}
+constexpr Caller kRegular = {.weights = 1, .think = 200us};
+
+TEST(Regulars, ShareEveryLaunch) {
+  for (const int count : {2, 3, 4, 16}) {
+    for (const bool polled : {false, true}) {
+      SCOPED_TRACE(testing::Message() << count << " callers, polled " << polled);
+      Scenario scenario = Regulars(Spread(count, kRegular));
+      scenario.polled = polled;
+      const Outcome outcome = Simulate(scenario);
+      EXPECT_GT(outcome.mean_batch(), 0.99 * count);
+      EXPECT_GT(outcome.all.answered, 1.25 * WithoutHolds(scenario).all.answered);
+    }
+  }
+}
+
+TEST(Regulars, ComeAndGo) {
+  Caller leaver = kRegular;
+  leaver.leaves = 1500ms;
+  Caller joiner = kRegular;
+  joiner.joins = 700ms;
+  const Outcome outcome = Simulate(Regulars({kRegular, kRegular, leaver, leaver, joiner}));
+  EXPECT_GT(outcome.mean_batch(), 2.99);
+  EXPECT_LT(outcome.all.longest_wait, kRegular.think);  // Nobody still waits for those who left.
+}
+
+TEST(Regulars, AreNotWaitedForWhereThatCannotPay) {
+  Scenario linear = Regulars(Spread(4, kRegular));
+  linear.further_row = 1;
+  Scenario pair = linear;
+  pair.callers.resize(2);
+  for (const Scenario& scenario : {linear, pair, Regulars(Spread(4, {.weights = 1, .think = 3ms})),
+                                   OnGpu(Spread(32, {.weights = 1, .think = 100us})),
+                                   OnGpu(Spread(8, {.weights = 1, .think = 5us}))}) {
+    EXPECT_GT(Simulate(scenario).all.answered, 0.98 * WithoutHolds(scenario).all.answered);
+  }
 }
 
 TEST(Walks, RemembersAWalkAmongManyOtherKeys) {
