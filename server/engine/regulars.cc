@@ -20,12 +20,16 @@ void Regulars::Arrive(TimePoint now) {
 }
 
 void Regulars::Finish(int64_t calls, Duration took, Duration alone, TimePoint now) {
-  if (HoldUntil() != TimePoint::min()) {
+  // How did the wait before this batch end? It is a success only if it kept the regulars together.
+  // Gathering them for one batch, to lose one again after it, leaves that caller worse off.
+  if (Awaits()) {
     penalty_ = std::min(2 * penalty_, kMostPenalty);
     evidence_ -= penalty_;
-  } else if (present_ >= count_) {
+  } else if (together_ && present_ >= count_) {
     penalty_ = 1;
   }
+  together_ = calls == count_;
+
   if (calls + queued_ == count_) {
     evidence_ = std::min(evidence_ + 1, kMostEvidence);
   } else {
@@ -41,8 +45,8 @@ void Regulars::Finish(int64_t calls, Duration took, Duration alone, TimePoint no
   present_ = queued_;
 }
 
-TimePoint Regulars::HoldUntil() const {
-  return evidence_ >= kEnoughEvidence && present_ < count_ ? deadline_ : TimePoint::min();
+bool Regulars::Awaits() const {
+  return count_ > 1 && evidence_ >= kEnoughEvidence && present_ < count_;
 }
 
 }  // namespace qmm::server

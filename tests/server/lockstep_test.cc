@@ -233,6 +233,33 @@ TEST(Regulars, ComeAndGo) {
   EXPECT_LT(outcome.all.longest_wait, kRegular.think);  // Nobody still waits for those who left.
 }
 
+TEST(Regulars, AreGatheredSoonAfterALoneCaller) {
+  Caller joiner = kRegular;
+  joiner.joins = 12s;
+  Scenario scenario =
+      Regulars(With({{.weights = 1, .think = 3ms, .leaves = 12s}}, Spread(4, joiner)));
+  scenario.warm_up = 12500ms;
+  scenario.length = 13s;
+  EXPECT_GT(Simulate(scenario).mean_batch(), 3.9);
+}
+
+// The slow caller can be gathered while it is queued, but is then too late for the next batch.
+TEST(Regulars, ACallerWhoAlwaysJustMissesIsLeftAlone) {
+  for (const int64_t rows : {1, 32}) {
+    for (const Duration think : {1500us, 3000us, 5000us}) {
+      Scenario scenario =
+          Regulars({{.weights = 1, .think = think}, {.weights = 1, .think = 50us, .rows = rows}});
+      scenario.length = 20s;
+      const Outcome outcome = Simulate(scenario);
+      const Outcome before = WithoutHolds(scenario);
+      for (const int i : {0, 1}) {
+        EXPECT_GT(outcome.callers[i].answered, 0.95 * before.callers[i].answered)
+            << rows << " rows, " << think.count() << " ns";
+      }
+    }
+  }
+}
+
 TEST(Regulars, AreNotWaitedForWhereThatCannotPay) {
   Scenario linear = Regulars(Spread(4, kRegular));
   linear.further_row = 1;
