@@ -53,13 +53,17 @@ absl::StatusOr<Prepared> Prepare(const void* kernel, const cudaLaunchConfig_t& c
 }
 
 // With a stride that shares a factor with the period, light tiles would always fall to the same
-// blocks. One cluster fewer avoids that, and is worth it unless it adds a wave.
+// blocks. Where one cluster fewer helps with that, it is worth it unless it adds a wave.
 uint32_t PersistentBlocks(const Grid& grid, uint32_t resident) {
   if (grid.blocks <= resident) return grid.blocks;
   const uint32_t fewer = resident - grid.cluster;
-  const bool in_step = std::gcd(resident / grid.cluster, grid.light_period) > 1;
-  return in_step && CeilDiv(grid.blocks, fewer) == CeilDiv(grid.blocks, resident) ? fewer
-                                                                                  : resident;
+  const auto factor = [&](uint32_t blocks) {
+    return std::gcd(blocks / grid.cluster, grid.light_period);
+  };
+  return factor(fewer) < factor(resident) &&
+                 CeilDiv(grid.blocks, fewer) == CeilDiv(grid.blocks, resident)
+             ? fewer
+             : resident;
 }
 
 // Found at run time, so that the library loads where there is no driver.
