@@ -185,7 +185,7 @@ void MultiplySpan(const AmxSpan& span, AmxPanel& panel) {
   if (span.rows > kTileRows) return MultiplyManyRows(span, kDecoder, panel);
   span.rows == 1 ? MultiplyOneRow<kEncoding>(span) : MultiplyFewRows(span, kDecoder, panel);
   // Between a strip's last span and the next strip lie the scales and biases of its columns.
-  if (span.upcoming != span.end) PrefetchBeyond<2 * kSumStride>(span.end);
+  if (span.upcoming != span.end) PrefetchBeyond<kEncoding, 2 * kSumStride>(span.end);
 }
 
 // StoreOperands, with each step's values where Weights::PlaceOf has them.

@@ -39,7 +39,9 @@ struct IntegerSums {
   alignas(64) static constexpr std::array<uint8_t, 2 * kVectorBytes> kOrder = [] {
     std::array<uint8_t, 2 * kVectorBytes> order = {};
     for (int i = 0; i < kDigits * kDepthStep; ++i) {
-      const auto [half, word] = Weights::PlaceOf(i % kDepthStep / 8, i % 4 * 2 + i / 4 % 2);
+      const int byte = i % 4;
+      const int high = i / 4 % 2;
+      const auto [half, word] = Weights::PlaceOf(i % kDepthStep / 8, 2 * byte + high);
       order[i] = half * kVectorBytes + 4 * word + i / kDepthStep;
     }
     return order;
@@ -54,6 +56,8 @@ struct IntegerSums {
 
   // The least unit for which a block's sums stay under 2^24, and its values fit their digits.
   static HWY_INLINE Floats UnitOf(const AmxRow::Step& row, int block) {
+    // A value times this must be under 2^24 units too. Signed digits reach a little less than half
+    // of their range, hence the extra 1/128.
     constexpr float kDigitsReach = (0x1p25f + 0x1p18f) / (1 << 8 * kDigits);
     Floats reach = hn::Set(kF32, 0x1p-102f);  // keeps half a unit normal
     for (int chain = block * kChains; chain < (block + 1) * kChains; ++chain) {
@@ -78,7 +82,7 @@ struct IntegerSums {
         const Ints units = hn::ConvertTo(kI32, hn::Mul(x, per_unit));
         exact &= hn::AllTrue(kF32, hn::Eq(hn::Mul(hn::ConvertTo(kF32, units), unit), x));
         total = hn::Add(total, units);
-        // Each digit is from -128 to 127.
+        // Adding 128 to a byte and flipping its top bit makes it signed, and carries as needed.
         digits[chain] = hn::BitCast(kU8, hn::Xor(hn::Add(units, Splat(0x8080)), Splat(0x8080)));
       }
       row.offsets[block] =

@@ -98,20 +98,26 @@ class ScaledFp4 {
 };
 
 // Prefetches kBytes or a little more, from further on in memory than `at`.
-template <int kBytes>
+template <Encoding kEncoding, int kBytes>
 HWY_INLINE void PrefetchBeyond(const uint8_t* at) {
   constexpr int kNearAhead = 3072;  // past the end of the step, which a kernel reads across
-  constexpr int kFarAhead = 12288;
   Prefetch<kBytes>(at + kNearAhead);
-  // The second-level cache fills faster from two pages at once, so take a line of each in turn.
-  constexpr uintptr_t kPage = 4096, kWindow = 2 * kPage, kGroup = 4 * kCacheLine;
+
+  // The second-level cache fills faster from several pages at once, so take a line of each in turn.
+  // More pages waste more where a thread's weights end, which FP4's do twice as often.
+  constexpr uintptr_t kPages = Source<kEncoding>::kLayout.fp4() ? 2 : 8;
+  constexpr uintptr_t kPage = 4096, kWindow = kPages * kPage, kGroup = 4 * kCacheLine;
+  const auto offset = [](uintptr_t turn) {
+    return turn % kPages * kPage + turn / kPages * kCacheLine;
+  };
   HWY_UNROLL(2)
   for (int done = 0; done < kBytes; done += kGroup) {
-    const uintptr_t far = reinterpret_cast<uintptr_t>(at + kFarAhead + done) & -kGroup;
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    const char* first = reinterpret_cast<const char*>((far & -kWindow) + far % kWindow / 2);
-    for (int i = 0; i < 4; ++i)
-      __builtin_prefetch(first + i / 2 * kCacheLine + i % 2 * kPage, 0, 2);
+    const uintptr_t far = reinterpret_cast<uintptr_t>(at + kWindow + kPage + done) & -kGroup;
+    const uintptr_t first = (far & -kWindow) + offset(far % kWindow / kCacheLine);
+    for (uintptr_t i = 0; i < kGroup / kCacheLine; ++i) {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr)
+      __builtin_prefetch(reinterpret_cast<const char*>(first) + offset(i), 0, 2);
+    }
   }
 }
 
@@ -161,8 +167,8 @@ struct WeightsStep {
   HWY_INLINE void ReadAhead(int quarter) const {
     constexpr int kQuarterBytes = kLayout.code_bytes(kDepthStep) / 4;
     const size_t before = index % kChunkSteps * 4 + quarter;
-    if (before == 0) PrefetchBeyond<kLayout.scale_bytes()>(chunk().chunk);
-    PrefetchBeyond<kQuarterBytes>(chunk().CodesAt(0, 0) + before * kQuarterBytes);
+    if (before == 0) PrefetchBeyond<kEncoding, kLayout.scale_bytes()>(chunk().chunk);
+    PrefetchBeyond<kEncoding, kQuarterBytes>(chunk().CodesAt(0, 0) + before * kQuarterBytes);
   }
 
   const uint8_t* chunks;

@@ -34,6 +34,7 @@ void GroupedProduct::RunTask(int64_t index, int thread, StoreRow store) {
   Finished& finished = unreported_[thread];
   if (finished.expert != expert) Report(thread);
   Progress& progress = experts_[expert];
+  // A thread that has done some of this expert's work knows that its rows are stored.
   if (finished.work == 0 && progress.rows_left > 0) {
     const std::span<const uint8_t> upcoming = task.FirstWeights();
     if (previous_ != nullptr) {

@@ -1,5 +1,5 @@
-// One of a layer's two products, over all the experts that have rows. ScaledGemm's product is like
-// that of a single expert.
+// A product of rows that are sorted by expert, each with its expert's weights. A layer has two of
+// these, and ScaledGemm has one with a single expert.
 #pragma once
 
 #include <atomic>

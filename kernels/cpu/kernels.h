@@ -89,7 +89,7 @@ struct alignas(64) AmxPanel {
 // kilobytes of weights, so a thread keeps it for the next strip.
 struct AmxRow {
   struct alignas(64) Step {
-    float values[2][16];  // of the even and the odd halves of the tile instruction's words
+    float values[2][16];  // in the lower and the upper halves of the tile instruction's words
     // For FP4 weights, the values again as integers in base 256. A step has one block or two.
     int8_t digits[3][32];
     int32_t offsets[2];  // for each block: cancels what makes the codes unsigned

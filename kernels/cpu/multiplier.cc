@@ -33,7 +33,7 @@ struct Multiplier::Workspace {
     Key key;
     AmxRow row;
   };
-  std::array<Slot, 16> slots;
+  std::array<Slot, 32> slots;
 };
 
 void Multiplier::Reserve() {

@@ -161,7 +161,7 @@ TEST_P(CpuGemm, ALoneRowHasItsBitsWithOutliers) {
 
 // A thread keeps the spans of the last lone row that it multiplied, up to a limit.
 TEST_P(CpuGemm, ALoneRowOwesNothingToTheOneBefore) {
-  for (const int64_t k : {96, 2880, 20000}) {
+  for (const int64_t k : {96, 2880, 20000, 34000}) {
     const Product product(kernels_.name, 1, RandomOperand(random_, Format::kMxFp4, 130, k));
     HostMatrix a = RandomOperand(random_, Format::kDense, 2, k);
     for (const int64_t col : {int64_t{0}, int64_t{1}, k / 2, k - 1}) {
