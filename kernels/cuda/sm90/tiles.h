@@ -44,7 +44,8 @@ inline constexpr std::array<Fp8Tile, 26> kFp8Tiles = {{
 // A warpgroup without rows sits a tile out, so the lowest tile of each column may take less time.
 // This is the fraction of its warpgroups that do.
 constexpr double IdleWarpgroups(const Fp8Tile& tile, int64_t m) {
-  return static_cast<double>((RoundUp(m, tile.m) - m) / 64) / CeilDiv(tile.m, 64);
+  const int64_t idle = (RoundUp(m, tile.m) - m) / 64;
+  return static_cast<double>(idle) / CeilDiv(tile.m, 64);
 }
 
 // For BF16 by anything. Every tile sums in the same order, given the number of splits.
