@@ -159,8 +159,10 @@ TEST(Lockstep, CallsThatWalkNothingAreLeftAlone) {
     const Caller closed{.weights = weights, .random = true, .think = 100us};
     Caller open = closed;
     open.in_flight = 0;
-    // Callers who have only one lane to choose from are its regulars.
-    for (const auto& callers : {std::vector{open}, Spread(4, weights > 1 ? closed : open)}) {
+    std::vector<std::vector<Caller>> loads = {{open}};
+    // With only one lane to choose from, these would be its regulars.
+    if (weights > 1) loads.push_back(Spread(4, closed));
+    for (const auto& callers : loads) {
       const Scenario scenario{.callers = callers, .warm_up = {}, .length = 500ms};
       EXPECT_EQ(Simulate(scenario).all.total_latency, WithoutHolds(scenario).all.total_latency)
           << weights;
@@ -265,9 +267,11 @@ TEST(Regulars, AreNotWaitedForWhereThatCannotPay) {
   linear.further_row = 1;
   Scenario pair = linear;
   pair.callers.resize(2);
-  for (const Scenario& scenario : {linear, pair, Regulars(Spread(4, {.weights = 1, .think = 3ms})),
-                                   OnGpu(Spread(32, {.weights = 1, .think = 100us})),
-                                   OnGpu(Spread(8, {.weights = 1, .think = 5us}))}) {
+  const Scenario borderline = {.callers = Spread(4, {.weights = 1, .think = 100us})};
+  for (const Scenario& scenario :
+       {linear, pair, borderline, Regulars(Spread(4, {.weights = 1, .think = 3ms})),
+        OnGpu(Spread(32, {.weights = 1, .think = 100us})),
+        OnGpu(Spread(8, {.weights = 1, .think = 5us}))}) {
     EXPECT_GT(Simulate(scenario).all.answered, 0.98 * WithoutHolds(scenario).all.answered);
   }
 }
