@@ -7,8 +7,8 @@ namespace {
 
 // A batch that confirms the count adds one, and any other halves it. So regulars survive one
 // surprise, and random traffic hardly ever passes for them.
-constexpr int kEnoughEvidence = 16;
-constexpr int kMostEvidence = 2 * kEnoughEvidence;
+constexpr int kEvidenceToWait = 16;
+constexpr int kEvidenceCap = 2 * kEvidenceToWait;
 // Callers who are always too slow are waited for once in about this many batches.
 constexpr int kMostPenalty = 256;
 
@@ -31,7 +31,7 @@ void Regulars::Finish(int64_t calls, Duration took, Duration alone, TimePoint no
   together_ = calls == count_;
 
   if (calls + queued_ == count_) {
-    evidence_ = std::min(evidence_ + 1, kMostEvidence);
+    evidence_ = std::min(evidence_ + 1, kEvidenceCap);
   } else {
     evidence_ = std::min(evidence_, evidence_ / 2);
     if (evidence_ <= 0) count_ = calls + queued_;
@@ -46,7 +46,7 @@ void Regulars::Finish(int64_t calls, Duration took, Duration alone, TimePoint no
 }
 
 bool Regulars::Awaits() const {
-  return count_ > 1 && evidence_ >= kEnoughEvidence && present_ < count_;
+  return count_ > 1 && evidence_ >= kEvidenceToWait && present_ < count_;
 }
 
 }  // namespace qmm::server
