@@ -24,12 +24,11 @@ inline constexpr int kLargestDoubledFp4 = 12;
 
 // A chain never rounds if its values are multiples of a power of two, the unit, and the greatest
 // sum that any weights could give is under 2^24 units. That holds in most blocks of real
-// activations. Their sums with FP4 codes can then be taken in integers, which is twice as fast.
+// activations. Their sums with FP4 codes can then be taken in integers, in half the instructions.
 template <Encoding kEncoding>
 struct IntegerSums {
   using Weights = WeightsStep<kEncoding>;
   static constexpr int kChains = 2 / Weights::kBlocks;  // in a block
-  static constexpr int kLoads = Weights::kLoads / Weights::kBlocks;
   // An E4M3 scale multiplies a code by an integer of up to 15, and by a power of two.
   static constexpr int kLargestWeight = kLargestDoubledFp4 * (Weights::kLayout.mx() ? 1 : 15);
   static constexpr int kDigits = Weights::kLayout.mx() ? 3 : 2;
@@ -108,7 +107,8 @@ struct IntegerSums {
         of_vector[place] = Splat(place == 0 ? row.offsets[block] : 0);
     }
     HWY_UNROLL(4)
-    for (int load = block * kLoads; load < (block + 1) * kLoads; ++load) {
+    for (int load = block * Weights::kBlockLoads; load < (block + 1) * Weights::kBlockLoads;
+         ++load) {
       weights.ReadAhead(load);
       HWY_UNROLL(4)
       for (int v = 0; v < kStripVectors; ++v) {

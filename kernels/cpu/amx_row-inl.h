@@ -69,7 +69,6 @@ HWY_INLINE Floats Fp4Values(const uint8_t* codes, int nibble) {
 template <bool kScalesEachWeight, typename Weights>
 HWY_INLINE void SumInFloats(const Weights weights, const AmxRow::Step& row, int block,
                             Floats (&sums)[kStripVectors]) {
-  constexpr int kLoads = Weights::kLoads / Weights::kBlocks;
   Floats scales[kStripVectors];
   Floats chains[kStripVectors][2];
   for (int v = 0; v < kStripVectors; ++v) {
@@ -77,7 +76,7 @@ HWY_INLINE void SumInFloats(const Weights weights, const AmxRow::Step& row, int 
     chains[v][0] = chains[v][1] = hn::Zero(kF32);
   }
   HWY_UNROLL(4)
-  for (int load = block * kLoads; load < (block + 1) * kLoads; ++load) {
+  for (int load = block * Weights::kBlockLoads; load < (block + 1) * Weights::kBlockLoads; ++load) {
     weights.ReadAhead(load);
     HWY_UNROLL(4)
     for (int v = 0; v < kStripVectors; ++v) {

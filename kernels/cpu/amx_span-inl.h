@@ -134,6 +134,7 @@ struct WeightsStep {
   static constexpr ChunkLayout kLayout = Packed::kLayout;
   static constexpr int kLoads = kTileRows / Packed::kWords;  // for each vector of columns
   static constexpr int kBlocks = CeilDiv(kDepthStep, Packed::kBlock);
+  static constexpr int kBlockLoads = kLoads / kBlocks;
 
   // A lane of FP4 codes has those of four even values of K, and then those of the odd ones.
   static constexpr int DepthOf(int load, int nibble) {
